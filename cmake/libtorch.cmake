@@ -1,0 +1,37 @@
+find_package(Torch REQUIRED GLOBAL)
+
+# What users link. Each folder that needs LibTorch adds its library to it.
+add_library(token_xray INTERFACE)
+add_library(TokenXray::TokenXray ALIAS token_xray)
+target_include_directories(token_xray INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+
+# GoogleTest is looked up late, so that a project may bring its own copy after adding ours.
+add_library(token_xray_gtest INTERFACE)
+add_library(TokenXray::gtest ALIAS token_xray_gtest)
+target_link_libraries(token_xray_gtest INTERFACE token_xray GTest::gmock GTest::gtest)
+function(token_xray_find_gtest)
+  if(NOT TARGET GTest::gtest)
+    find_package(GTest CONFIG QUIET GLOBAL)
+  endif()
+endfunction()
+cmake_language(DEFER DIRECTORY ${CMAKE_SOURCE_DIR} CALL token_xray_find_gtest)
+
+# A source that includes LibTorch compiles in 4 s with Clang's precompiled header, and in 27 s
+# without. Such sources only dispatch to LibTorch's kernels, so they gain nothing from optimisation.
+if(TOKEN_XRAY_DEVELOP)
+  file(CONFIGURE OUTPUT pch.cpp CONTENT "")
+  add_library(token_xray_pch OBJECT ${PROJECT_BINARY_DIR}/pch.cpp)
+  target_link_libraries(token_xray_pch PRIVATE torch)
+  target_compile_options(token_xray_pch PRIVATE -O0)
+  target_precompile_headers(token_xray_pch PRIVATE <torch/torch.h>)
+endif()
+
+function(token_xray_uses_libtorch target)
+  target_link_libraries(${target} PUBLIC torch)
+  if(TOKEN_XRAY_DEVELOP)
+    # The header is compiled as position-independent library code, which executables must match.
+    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+    target_compile_options(${target} PRIVATE -O0 -fPIC)
+    target_precompile_headers(${target} REUSE_FROM token_xray_pch)
+  endif()
+endfunction()

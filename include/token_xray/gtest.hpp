@@ -1,0 +1,5 @@
+// The library and its GoogleTest assertions.
+#pragma once
+
+#include "token_xray/token_xray.hpp"
+#include "token_xray/weight_assertions.hpp"

@@ -1,0 +1,8 @@
+// Everything but the GoogleTest assertions, which are in <token_xray/gtest.hpp>.
+#pragma once
+
+#include <torch/torch.h>
+
+#include "token_xray/intended.hpp"
+#include "token_xray/measure.hpp"
+#include "token_xray/verdict.hpp"

@@ -1,0 +1,1 @@
+token_xray_library(token_xray_intended)

@@ -1,0 +1,35 @@
+// Checks of user input.
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "token_xray/intended.hpp"
+
+namespace xray::detail {
+
+/// The parts, streamed one after another.
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream out;
+  out.imbue(std::locale::classic());
+  (out << ... << parts);
+  return out.str();
+}
+
+/// Throws std::invalid_argument with the joined parts unless the rule holds.
+template <class... Parts>
+void require(bool holds, const Parts&... parts) {
+  if (!holds) throw std::invalid_argument(text(parts...));
+}
+
+/// N. Refuses negative counts and N = 0.
+double total_targets(std::string_view operation, const std::vector<int>& targets);
+
+/// Refuses a split that has no micro-batch or names a missing sequence.
+void require_split(std::string_view operation, const Split& split, size_t sequences);
+
+}  // namespace xray::detail

@@ -1,0 +1,4 @@
+token_xray_library(token_xray_probe)
+token_xray_uses_libtorch(token_xray_probe)
+target_link_libraries(token_xray_probe PUBLIC token_xray_core)
+target_link_libraries(token_xray INTERFACE token_xray_probe)

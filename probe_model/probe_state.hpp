@@ -1,0 +1,46 @@
+// The inside of a Probe, and the two ways to build one.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "token_xray/probe.hpp"
+#include "xray/planted.hpp"
+
+namespace xray::detail {
+
+class Llama;
+
+struct ProbeState {
+  std::shared_ptr<Llama> llama;
+  /// [V, hidden] each: parameters of `llama`.
+  torch::Tensor embedding;
+  torch::Tensor head;
+  std::optional<torch::Dtype> autocast;
+
+  /// Called first in each forward pass, with checked arguments.
+  std::function<void(const torch::Tensor& input_ids, const Inputs& inputs)> on_forward;
+  /// Each is given a [rows, length, hidden] tensor and returns the one to go on with: the embedded
+  /// ids, and the final hidden state. Only the full model calls them.
+  std::function<torch::Tensor(const torch::Tensor&)> on_embedded;
+  std::function<torch::Tensor(const torch::Tensor&)> on_hidden;
+
+  /// Set on an isolated probe that may skip the work whose result is exactly zero.
+  std::shared_ptr<const Planted> shortcut;
+};
+
+struct ProbeTypes {
+  torch::Dtype dtype = torch::kFloat64;
+  std::optional<torch::Dtype> autocast;
+  torch::Device device = torch::kCPU;
+};
+
+/// For weights: planted values, with only the embedding and the head trainable.
+std::shared_ptr<Probe> isolated_probe(const Planted& planted, const ProbeTypes& types);
+
+/// For leaks and memory: ordinary random weights, all trainable. The global generator is not used.
+std::shared_ptr<Probe> live_probe(int64_t vocab, const ProbeTypes& types, uint64_t seed = 0,
+                                  int64_t hidden = 32, int64_t layers = 2);
+
+}  // namespace xray::detail

@@ -1,0 +1,35 @@
+#include "scenarios/scenario.hpp"
+
+#include <map>
+
+namespace xray::scenarios {
+namespace {
+
+std::multimap<int, std::vector<Scenario>>& groups() {
+  static std::multimap<int, std::vector<Scenario>> registered;
+  return registered;
+}
+
+}  // namespace
+
+Register::Register(int place, std::vector<Scenario> scenarios) {
+  groups().emplace(place, std::move(scenarios));
+}
+
+std::vector<Scenario> all() {
+  std::vector<Scenario> scenarios;
+  for (const auto& [place, group] : groups()) {
+    scenarios.insert(scenarios.end(), group.begin(), group.end());
+  }
+  return scenarios;
+}
+
+detail::Panel run(const Scenario& scenario) {
+  detail::Panel panel = scenario.measure();
+  panel.id = scenario.id;
+  panel.kind = scenario.kind;
+  panel.title = scenario.title;
+  return panel;
+}
+
+}  // namespace xray::scenarios

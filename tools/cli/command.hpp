@@ -1,0 +1,37 @@
+// The subcommands of token-xray. Each source of this folder registers its own.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace xray::cli {
+
+enum ExitStatus { kAsExpected = 0, kFinding = 1, kBadInput = 2 };
+
+/// "--name" is an option, and a bool makes it a flag. Any other name is a required positional.
+/// Only main.cpp includes CLI11, which takes longer to compile than all commands together.
+struct Argument {
+  std::string name;
+  std::string help;
+  std::variant<bool*, std::string*, std::optional<std::string>*, std::optional<double>*,
+               std::optional<int>*>
+      value;
+};
+
+struct Command {
+  std::string name;
+  std::string help;
+  std::vector<Argument> arguments;
+  /// An exception is printed on stderr and gives kBadInput.
+  std::function<ExitStatus()> run;
+};
+
+/// Adds a command when the program starts. `--help` lists them in the order of `place`.
+struct Register {
+  Register(int place, Command command);
+};
+
+}  // namespace xray::cli

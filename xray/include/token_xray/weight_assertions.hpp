@@ -1,0 +1,139 @@
+// GoogleTest assertions and matchers for weights. Every assertion takes an optional tolerance last,
+// and streams with <<. No reading fails an assertion, and a matcher's negation too.
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <optional>
+#include <ostream>
+#include <string>
+#include <utility>
+
+#include "token_xray/verdict.hpp"
+
+namespace xray {
+namespace detail {
+
+/// What an assertion asks of a report.
+struct WeightCheck {
+  enum class Kind { token_mean, sequence_mean, weights, pure_rescaling };
+  Kind kind;
+  std::optional<Objective> intended{};
+  std::optional<double> tolerance{};
+
+  Verdict operator()(const Report& report) const;
+  std::string description() const;
+  /// Saves a failed check where TOKEN_XRAY_REPORT_DIR says. Returns a line that says so, or
+  /// nothing.
+  std::string keep(const Report& report, const std::string& title) const;
+};
+
+inline std::string current_test_name() {
+  const auto* test = testing::UnitTest::GetInstance()->current_test_info();
+  return test == nullptr ? "assertion" : std::string(test->test_suite_name()) + "." + test->name();
+}
+
+/// The outcome of any check, as an assertion sees it.
+struct Judged {
+  Outcome outcome;
+  std::string message;
+};
+
+/// A matcher with three outcomes. GoogleMock negates by inverting the result, which would turn no
+/// reading into a pass, so no reading also records a failure of its own.
+template <class Subject>
+class OutcomeMatcher {
+ public:
+  using is_gtest_matcher = void;
+
+  OutcomeMatcher(std::string description, std::function<Judged(const Subject&)> judge)
+      : description_(std::move(description)), judge_(std::move(judge)) {}
+
+  bool MatchAndExplain(const Subject& subject, std::ostream* out) const {
+    const Judged judged = judge_(subject);
+    if (out != nullptr) *out << "\n" << judged.message;
+    if (judged.outcome == Outcome::no_reading && out == nullptr) ADD_FAILURE() << judged.message;
+    return judged.outcome == Outcome::pass;
+  }
+  void DescribeTo(std::ostream* out) const { *out << "has " << description_; }
+  void DescribeNegationTo(std::ostream* out) const { *out << "does not have " << description_; }
+
+ private:
+  std::string description_;
+  std::function<Judged(const Subject&)> judge_;
+};
+
+inline testing::AssertionResult assertion_result(const char* expression, const Judged& judged) {
+  if (judged.outcome == Outcome::pass) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "Value of: " << expression << "\n" << judged.message;
+}
+
+inline Judged judge_weights(const WeightCheck& check, const Report& report) {
+  const Verdict verdict = check(report);
+  return {verdict.outcome,
+          verdict.message + (verdict.passed() ? "" : check.keep(report, current_test_name()))};
+}
+
+inline OutcomeMatcher<Report> weight_matcher(const WeightCheck& check) {
+  return {check.description(),
+          [check](const Report& report) { return judge_weights(check, report); }};
+}
+
+inline Judged judge_weights(WeightCheck::Kind kind, const Report& report,
+                            std::optional<double> tolerance = {}) {
+  return judge_weights({kind, {}, tolerance}, report);
+}
+
+inline Judged judge_weights(WeightCheck::Kind kind, const Report& report, Objective intended,
+                            std::optional<double> tolerance = {}) {
+  return judge_weights({kind, std::move(intended), tolerance}, report);
+}
+
+}  // namespace detail
+
+inline auto IsTokenMean(std::optional<double> tolerance = {}) {
+  return detail::weight_matcher({detail::WeightCheck::Kind::token_mean, {}, tolerance});
+}
+
+inline auto IsSequenceMean(std::optional<double> tolerance = {}) {
+  return detail::weight_matcher({detail::WeightCheck::Kind::sequence_mean, {}, tolerance});
+}
+
+inline auto HasWeights(Objective intended, std::optional<double> tolerance = {}) {
+  return detail::weight_matcher(
+      {detail::WeightCheck::Kind::weights, std::move(intended), tolerance});
+}
+
+inline auto IsPureRescaling(std::optional<double> tolerance = {}) {
+  return detail::weight_matcher({detail::WeightCheck::Kind::pure_rescaling, {}, tolerance});
+}
+
+}  // namespace xray
+
+/// `level` is EXPECT or ASSERT, and the rest an expression of type xray::detail::Judged.
+#define TOKEN_XRAY_JUDGE_(level, expression, ...)                    \
+  level##_PRED_FORMAT1(                                              \
+      [](const char*, const ::xray::detail::Judged& judged) {        \
+        return ::xray::detail::assertion_result(expression, judged); \
+      },                                                             \
+      (__VA_ARGS__))
+
+#define TOKEN_XRAY_WEIGHTS_(level, kind, expression, ...) \
+  TOKEN_XRAY_JUDGE_(                                      \
+      level, expression,                                  \
+      ::xray::detail::judge_weights(::xray::detail::WeightCheck::Kind::kind, __VA_ARGS__))
+
+#define EXPECT_TOKEN_MEAN(...) TOKEN_XRAY_WEIGHTS_(EXPECT, token_mean, #__VA_ARGS__, __VA_ARGS__)
+#define ASSERT_TOKEN_MEAN(...) TOKEN_XRAY_WEIGHTS_(ASSERT, token_mean, #__VA_ARGS__, __VA_ARGS__)
+#define EXPECT_SEQUENCE_MEAN(...) \
+  TOKEN_XRAY_WEIGHTS_(EXPECT, sequence_mean, #__VA_ARGS__, __VA_ARGS__)
+#define ASSERT_SEQUENCE_MEAN(...) \
+  TOKEN_XRAY_WEIGHTS_(ASSERT, sequence_mean, #__VA_ARGS__, __VA_ARGS__)
+#define EXPECT_WEIGHTS(...) TOKEN_XRAY_WEIGHTS_(EXPECT, weights, #__VA_ARGS__, __VA_ARGS__)
+#define ASSERT_WEIGHTS(...) TOKEN_XRAY_WEIGHTS_(ASSERT, weights, #__VA_ARGS__, __VA_ARGS__)
+#define EXPECT_PURE_RESCALING(...) \
+  TOKEN_XRAY_WEIGHTS_(EXPECT, pure_rescaling, #__VA_ARGS__, __VA_ARGS__)
+#define ASSERT_PURE_RESCALING(...) \
+  TOKEN_XRAY_WEIGHTS_(ASSERT, pure_rescaling, #__VA_ARGS__, __VA_ARGS__)

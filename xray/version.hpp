@@ -1,0 +1,9 @@
+#pragma once
+
+#include <string>
+
+namespace xray::detail {
+
+std::string version();
+
+}  // namespace xray::detail
