@@ -1,0 +1,4 @@
+token_xray_library(token_xray_memory)
+token_xray_uses_libtorch(token_xray_memory)
+target_link_libraries(token_xray_memory PUBLIC token_xray_ddp)
+target_link_libraries(token_xray INTERFACE token_xray_memory)

@@ -1,0 +1,153 @@
+#include <torch/serialize/archive.h>
+
+#include <iomanip>
+#include <mutex>
+#include <sstream>
+
+#include "intended/require.hpp"
+#include "memory_probe/peak_gauge.hpp"
+#include "xray/byte_text.hpp"
+
+namespace xray {
+namespace {
+
+using detail::require;
+using detail::storage_bytes;
+using Optimizers = std::vector<const torch::optim::Optimizer*>;
+
+/// The bytes of the tensors that `save` writes. Saving is the only way into an optimizer's state
+/// that does not depend on its type.
+int64_t saved_bytes(const std::function<void(torch::serialize::OutputArchive&)>& save) {
+  torch::serialize::OutputArchive out(std::make_shared<torch::jit::CompilationUnit>());
+  save(out);
+  std::stringstream stream;
+  out.save_to(stream);
+  torch::serialize::InputArchive in;
+  in.load_from(stream, torch::Device(torch::kCPU));
+  std::vector<torch::Tensor> tensors;
+  for (const std::string& key : in.keys()) {
+    c10::IValue value;
+    in.read(key, value);
+    value.visit([&](const c10::IValue& part) {
+      if (!part.isTensor() || !part.toTensor().defined()) return false;
+      // LibTorch writes sizes and counts as integer scalars.
+      const torch::Tensor& tensor = part.toTensor();
+      if (tensor.dim() > 0 || tensor.is_floating_point()) tensors.push_back(tensor);
+      return false;
+    });
+  }
+  return storage_bytes(tensors);
+}
+
+/// One parameter's state at a time, so that the copy stays small.
+int64_t state_bytes(const Optimizers& optimizers) {
+  int64_t bytes = 0;
+  for (const torch::optim::Optimizer* optimizer : optimizers) {
+    if (optimizer->state().empty()) bytes += saved_bytes([&](auto& out) { optimizer->save(out); });
+    for (const auto& entry : optimizer->state()) {
+      bytes += saved_bytes([&](auto& out) { entry.second->serialize(out); });
+    }
+  }
+  return bytes;
+}
+
+/// The most that the gradients hold at once. They are gone by the end of most steps, so this looks
+/// each time that one arrives.
+class GradientPeak {
+ public:
+  explicit GradientPeak(std::vector<torch::Tensor> parameters)
+      : parameters_(std::move(parameters)) {
+    for (size_t i = 0; i < parameters_.size(); ++i) {
+      if (!parameters_[i].requires_grad()) continue;
+      const auto hook = [this, i](const torch::Tensor& gradient) { arrive(i, gradient); };
+      hooks_.emplace_back(i, parameters_[i].register_hook(hook));
+    }
+  }
+  ~GradientPeak() {
+    for (const auto& [i, hook] : hooks_) parameters_[i].remove_hook(hook);
+  }
+  GradientPeak(const GradientPeak&) = delete;
+  GradientPeak& operator=(const GradientPeak&) = delete;
+
+  int64_t bytes() const {
+    return std::max(peak_, storage_bytes(detail::gradients_of(parameters_)));
+  }
+
+ private:
+  void arrive(size_t i, const torch::Tensor& gradient) {
+    const std::lock_guard lock(mutex_);
+    int64_t held = storage_bytes(detail::gradients_of(parameters_));
+    if (gradient.defined() && !parameters_[i].grad().defined()) {
+      // What arrives may be a view of something larger or smaller; what is kept is not.
+      held += gradient.is_sparse() ? storage_bytes({gradient})
+                                   : static_cast<int64_t>(gradient.nbytes());
+    }
+    peak_ = std::max(peak_, held);
+  }
+
+  std::vector<torch::Tensor> parameters_;
+  std::vector<std::pair<size_t, unsigned>> hooks_;
+  std::mutex mutex_;
+  int64_t peak_ = 0;
+};
+
+}  // namespace
+
+MemoryUse measure_memory(const torch::nn::Module& model, const Optimizers& optimizers,
+                         const std::function<void()>& step, const MemoryOptions& options) {
+  require(options.warmup >= 1 && options.steps >= 1,
+          "measure_memory: warmup and steps must each be at least 1, but are ", options.warmup,
+          " and ", options.steps, ". An optimizer has no state before its first step.");
+  require(static_cast<bool>(step), "measure_memory: the step is empty.");
+  require(std::ranges::count(optimizers, nullptr) == 0, "measure_memory: an optimizer is null.");
+  const torch::Device device = options.device.value_or(detail::device_of("measure_memory", model));
+  const std::vector<torch::Tensor> parameters = detail::distinct_parameters(model);
+  const int64_t older_state = device.is_cpu() ? state_bytes(optimizers) : 0;
+
+  MemoryUse use;
+  {
+    detail::PeakGauge gauge(device);
+    for (int i = 0; i < options.warmup; ++i) step();
+    const GradientPeak gradients(parameters);
+    gauge.restart();
+    for (int i = 0; i < options.steps; ++i) step();
+    use.gradient_bytes = gradients.bytes();
+    use.peak_bytes = gauge.peak_bytes(model, older_state);
+    use.allocations_per_step = static_cast<double>(gauge.allocations()) / options.steps;
+    use.device = gauge.device_memory();
+  }
+  require(use.allocations_per_step > 0, "measure_memory: the step allocated nothing on ", device,
+          ". It must run the model on that device and, on a CPU, in the calling thread.");
+  for (const torch::Tensor& parameter : parameters) use.parameters += parameter.numel();
+  use.parameter_bytes = storage_bytes(parameters);
+  use.optimizer_bytes = state_bytes(optimizers);
+  return use;
+}
+
+MemoryUse measure_memory(const torch::nn::Module& model, const torch::optim::Optimizer& optimizer,
+                         const std::function<void()>& step, const MemoryOptions& options) {
+  return measure_memory(model, Optimizers{&optimizer}, step, options);
+}
+
+std::ostream& operator<<(std::ostream& out, const MemoryUse& use) {
+  const auto row = [&](const char* name, int64_t bytes) {
+    out << detail::text(std::left, std::setw(16), name, std::right, std::setw(12),
+                        detail::byte_text(bytes), std::fixed, std::setprecision(2), std::setw(10),
+                        use.per_parameter(bytes), " per parameter\n");
+  };
+  row("parameters", use.parameter_bytes);
+  row("gradients", use.gradient_bytes);
+  row("optimizer state", use.optimizer_bytes);
+  row("peak", use.peak_bytes);
+  if (use.device) {
+    row("allocated", use.device->allocated);
+    row("reserved", use.device->reserved);
+    row("cached", use.device->cached);
+    row("fragmented", use.device->fragmented);
+  }
+  out << use.parameters << " parameters, " << use.allocations_per_step << " allocations per step";
+  if (use.device) out << ", " << use.device->retries << " allocation retries";
+  return out;
+}
+
+}  // namespace xray

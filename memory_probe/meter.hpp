@@ -1,0 +1,42 @@
+// Counting, and failing, the CPU tensor allocations of one thread.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+namespace xray::detail {
+
+struct Tally;
+
+/// Counts the tensor memory that this thread allocates while the meter lives. Meters nest, and
+/// other threads are left alone. LibTorch has its own allocator back when the last meter ends.
+class Meter {
+ public:
+  /// Given the bytes asked for and those now live; true throws c10::OutOfMemoryError.
+  using Refuse = std::function<bool(int64_t bytes, int64_t live)>;
+
+  /// Throws std::runtime_error if a CPU allocator of higher priority is installed.
+  explicit Meter(Refuse refuse = {});
+  ~Meter();
+  Meter(const Meter&) = delete;
+  Meter& operator=(const Meter&) = delete;
+
+  int64_t live_bytes() const;
+  int64_t peak_bytes() const;
+  int64_t allocations() const;
+  /// Starts the peak from the bytes now live, and the count from zero.
+  void restart();
+  /// Whether the storage that starts here is among the live bytes.
+  bool counts(const void* data) const;
+
+ private:
+  std::shared_ptr<Tally> tally_;
+  const std::shared_ptr<Tally>* outer_;
+};
+
+/// After a backward pass fails, autograd holds its pending gradients until this thread's next one.
+/// This is that next one, and allocates nothing.
+void release_failed_backward();
+
+}  // namespace xray::detail

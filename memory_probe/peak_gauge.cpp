@@ -1,0 +1,156 @@
+#include "memory_probe/peak_gauge.hpp"
+
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <unordered_set>
+
+#include "intended/require.hpp"
+#include "xray/byte_text.hpp"
+
+namespace xray {
+namespace detail {
+namespace {
+
+constexpr auto kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+
+c10::DeviceAllocator& allocator_of(torch::Device device) {
+  return *c10::getDeviceAllocator(device.type());
+}
+
+c10::DeviceIndex index_of(torch::Device device) {
+  return device.has_index() ? device.index() : at::accelerator::getDeviceIndex();
+}
+
+c10::CachingDeviceAllocator::DeviceStats statistics_of(torch::Device device) {
+  return allocator_of(device).getDeviceStats(index_of(device));
+}
+
+DeviceMemory memory_of(torch::Device device) {
+  const auto statistics = statistics_of(device);
+  const auto& allocated = statistics.allocated_bytes[kAllPools];
+  const int64_t reserved = statistics.reserved_bytes[kAllPools].current;
+  const auto [free, total] = allocator_of(device).getMemoryInfo(index_of(device));
+  return {.allocated = allocated.current,
+          .peak_allocated = allocated.peak,
+          .reserved = reserved,
+          .cached = reserved - allocated.current,
+          .fragmented = statistics.inactive_split_bytes[kAllPools].current,
+          .total = static_cast<int64_t>(total),
+          .retries = statistics.num_alloc_retries};
+}
+
+}  // namespace
+
+int64_t storage_bytes(const std::vector<torch::Tensor>& tensors, const Meter* counted) {
+  std::unordered_set<const void*> seen;
+  int64_t bytes = 0;
+  for (const torch::Tensor& tensor : tensors) {
+    if (!tensor.defined()) continue;
+    if (tensor.is_sparse()) {
+      bytes += storage_bytes({tensor._indices(), tensor._values()}, counted);
+      continue;
+    }
+    const void* data = tensor.storage().data();
+    if (seen.insert(data).second && (counted == nullptr || !counted->counts(data))) {
+      bytes += static_cast<int64_t>(tensor.storage().nbytes());
+    }
+  }
+  return bytes;
+}
+
+std::vector<torch::Tensor> distinct_parameters(const torch::nn::Module& model) {
+  std::vector<torch::Tensor> parameters = model.parameters();
+  std::unordered_set<const void*> seen;
+  std::erase_if(parameters, [&](const torch::Tensor& parameter) {
+    return !parameter.defined() || !seen.insert(parameter.unsafeGetTensorImpl()).second;
+  });
+  return parameters;
+}
+
+std::vector<torch::Tensor> gradients_of(const std::vector<torch::Tensor>& parameters) {
+  std::vector<torch::Tensor> gradients;
+  gradients.reserve(parameters.size());
+  for (const torch::Tensor& parameter : parameters) gradients.push_back(parameter.grad());
+  return gradients;
+}
+
+torch::Device device_of(std::string_view operation, const torch::nn::Module& model) {
+  const std::vector<torch::Tensor> parameters = model.parameters();
+  require(!parameters.empty(), operation,
+          ": the model has no parameters. Register them with register_parameter or "
+          "register_module.");
+  return parameters.front().device();
+}
+
+void require_fraction(std::string_view operation, std::string_view name, double fraction) {
+  require(fraction > 0 && fraction <= 1, operation, ": ", name, " must be in (0, 1], but is ",
+          fraction, ". Write 90% as 0.9.");
+}
+
+PeakGauge::PeakGauge(torch::Device device) : device_(device) {
+  if (device.is_cpu()) meter_.emplace();
+}
+
+void PeakGauge::restart() {
+  if (meter_) return meter_->restart();
+  allocator_of(device_).resetPeakStats(index_of(device_));
+  const auto statistics = statistics_of(device_);
+  allocations_before_ = statistics.allocation[kAllPools].allocated;
+  retries_before_ = statistics.num_alloc_retries;
+}
+
+int64_t PeakGauge::peak_bytes(const torch::nn::Module& model, int64_t older) const {
+  if (!meter_) return statistics_of(device_).allocated_bytes[kAllPools].peak;
+  std::vector<torch::Tensor> held = model.parameters();
+  for (const auto& more : {gradients_of(held), model.buffers()}) {
+    held.insert(held.end(), more.begin(), more.end());
+  }
+  return meter_->peak_bytes() + storage_bytes(held, &*meter_) + older;
+}
+
+int64_t PeakGauge::allocations() const {
+  if (meter_) return meter_->allocations();
+  return statistics_of(device_).allocation[kAllPools].allocated - allocations_before_;
+}
+
+std::optional<DeviceMemory> PeakGauge::device_memory() const {
+  if (meter_) return std::nullopt;
+  DeviceMemory memory = memory_of(device_);
+  memory.retries -= retries_before_;
+  return memory;
+}
+
+}  // namespace detail
+
+MemoryWatch::MemoryWatch(torch::Device device, const WatchOptions& options)
+    : device_(device), options_(options) {
+  detail::require_fraction("MemoryWatch", "warn_fraction", options.warn_fraction);
+  detail::require(options.clear_every >= 0,
+                  "MemoryWatch: clear_every must not be negative, but is ", options.clear_every,
+                  ". 0 never clears the cache.");
+}
+
+std::optional<DeviceMemory> MemoryWatch::step() {
+  using detail::byte_text;
+  if (device_.is_cpu()) return std::nullopt;
+  const DeviceMemory memory = detail::memory_of(device_);
+  const double share =
+      static_cast<double>(memory.peak_allocated) / static_cast<double>(memory.total);
+  ++steps_;
+  if (share <= options_.warn_fraction) {
+    warned_at_ = 0;
+  } else if (share >= warned_at_ + 0.01) {
+    warned_at_ = share;
+    TORCH_WARN("MemoryWatch: by step ", steps_, ", tensors have taken ",
+               byte_text(memory.peak_allocated), " of the ", byte_text(memory.total), " on ",
+               device_, " (", std::lround(100 * share),
+               "%). Emptying the cache cannot free them; use smaller micro-batches.");
+  }
+  if (options_.clear_every > 0 && steps_ % options_.clear_every == 0) {
+    detail::allocator_of(device_).emptyCache();
+  }
+  return memory;
+}
+
+}  // namespace xray

@@ -1,0 +1,80 @@
+// Which allocations fail in one run of a step, and what the step did meanwhile. A front end reports
+// forward passes and allocations, and throws where it is told to.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "token_xray/oom_report.hpp"
+
+namespace xray::detail {
+
+/// Worded as CUDA's allocator words it, because libraries recognise the error by its text.
+std::string injected_error_text(int64_t bytes);
+/// For the exception that stops a step which will not stop.
+std::string runaway_error_text();
+
+/// One call of the model.
+struct SweptPass {
+  std::vector<int> sequences;
+  /// Padding included.
+  int64_t positions = 0;
+  /// The number of its first allocation, and of the first in the backward pass after it, or 0.
+  int64_t first_allocation = 0;
+  int64_t first_in_backward = 0;
+  bool failed = false;
+  /// It follows a failed pass, and began with a gradient that was not zero.
+  bool inherits_gradient = false;
+};
+
+struct FaultLog {
+  std::vector<SweptPass> passes;
+  /// Of the allocations that could fail: how many, and the most bytes that were live after one.
+  int64_t allocations = 0;
+  int64_t peak = 0;
+  int64_t faults = 0;
+  /// The step had to be helped, or forced, to its end.
+  bool endless = false;
+};
+
+struct FaultPlan {
+  OomFault fault;
+  int64_t max_faults = 0;
+  /// Forward passes in a row without a fault.
+  int64_t max_passes = 0;
+  /// A pass of one sequence, or of no more positions than this, cannot be made smaller.
+  int64_t longest = 0;
+  /// Never fail such a pass, so that a right step need not give up.
+  bool spares_smallest = false;
+
+  bool is_smallest(const SweptPass& pass) const;
+};
+
+/// Allocations can fail from the start of a forward pass to the end of the backward pass after it.
+/// Collating, recovering and the optimizer lie outside: a right step need not guard them.
+class Injector {
+ public:
+  explicit Injector(FaultPlan plan) : plan_(std::move(plan)) {}
+
+  /// Spares every allocation until the next pass begins.
+  void pause() { phase_ = Phase::outside; }
+  /// Whether the next pass follows a fault. Only then does begin_pass look at `has_gradient`.
+  bool recovering() const { return !log_.passes.empty() && log_.passes.back().failed; }
+  /// False if the step has run away, and must be stopped with an exception.
+  bool begin_pass(std::vector<int> sequences, int64_t positions, bool has_gradient);
+  /// Whether to fail an allocation of `bytes` when the run already holds `live`.
+  bool refuses(int64_t bytes, int64_t live, bool in_backward);
+
+  const FaultLog& log() const { return log_; }
+
+ private:
+  enum class Phase { outside, forward, backward };
+
+  FaultPlan plan_;
+  FaultLog log_;
+  Phase phase_ = Phase::outside;
+  int64_t passes_since_fault_ = 0;
+};
+
+}  // namespace xray::detail
