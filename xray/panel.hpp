@@ -50,9 +50,13 @@ Panel weight_panel(const Report& report, const Objective& intended,
                    const std::optional<Expectation>& expected = {},
                    std::optional<double> tolerance = {});
 
-/// The objectives behind check_token_mean and check_sequence_mean.
+/// The same for a verdict that is already made.
+Panel weight_panel(const Report& report, const Objective& intended, const Verdict& verdict);
+
+/// The objectives behind check_token_mean, check_sequence_mean and check_pure_rescaling.
 Objective token_mean_objective(const Report& report);
 Objective sequence_mean_objective(const Report& report);
+Objective rescaling_objective(const Report& report);
 
 /// The export. The same panels give the same bytes.
 std::string export_json(const std::vector<Panel>& panels, const Versions& versions = {});
@@ -66,5 +70,6 @@ std::string panel_table(const std::vector<Panel>& panels, bool colour);
 /// If TOKEN_XRAY_REPORT_DIR names a folder, saves an export of this one panel there under a new
 /// name made from its title. Returns a line for the failure message, or nothing.
 std::string keep_panel(Panel panel);
+bool keeps_panels();
 
 }  // namespace xray::detail

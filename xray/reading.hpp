@@ -74,6 +74,8 @@ struct Reading {
   double total_targets() const;
 };
 
+Weights times(Weights weights, double factor);
+
 Report make_report(Reading reading);
 
 /// The same shape with NaN weights, and the reason.

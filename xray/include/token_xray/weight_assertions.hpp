@@ -11,24 +11,10 @@
 #include <string>
 #include <utility>
 
-#include "token_xray/verdict.hpp"
+#include "token_xray/detail/weight_check.hpp"
 
 namespace xray {
 namespace detail {
-
-/// What an assertion asks of a report.
-struct WeightCheck {
-  enum class Kind { token_mean, sequence_mean, weights, pure_rescaling };
-  Kind kind;
-  std::optional<Objective> intended{};
-  std::optional<double> tolerance{};
-
-  Verdict operator()(const Report& report) const;
-  std::string description() const;
-  /// Saves a failed check where TOKEN_XRAY_REPORT_DIR says. Returns a line that says so, or
-  /// nothing.
-  std::string keep(const Report& report, const std::string& title) const;
-};
 
 inline std::string current_test_name() {
   const auto* test = testing::UnitTest::GetInstance()->current_test_info();

@@ -1,0 +1,25 @@
+// Not for direct use: the part of the assertions that needs no GoogleTest.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "token_xray/verdict.hpp"
+
+namespace xray::detail {
+
+/// What an assertion asks of a report.
+struct WeightCheck {
+  enum class Kind { token_mean, sequence_mean, weights, pure_rescaling };
+  Kind kind;
+  std::optional<Objective> intended{};
+  std::optional<double> tolerance{};
+
+  Verdict operator()(const Report& report) const;
+  std::string description() const;
+  /// Saves a failed check where TOKEN_XRAY_REPORT_DIR says. Returns a line that says so, or
+  /// nothing.
+  std::string keep(const Report& report, const std::string& title) const;
+};
+
+}  // namespace xray::detail

@@ -1,0 +1,61 @@
+#include "token_xray/report.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <ostream>
+
+#include "xray/message.hpp"
+#include "xray/numbers.hpp"
+#include "xray/reading.hpp"
+
+namespace xray {
+namespace detail {
+
+double Reading::total_targets() const { return std::reduce(targets.begin(), targets.end(), 0.0); }
+
+Report make_report(Reading reading) {
+  return Report(std::make_shared<const Reading>(std::move(reading)));
+}
+
+Reading without_reading(Reading reading, Cause why) {
+  for (auto& row : reading.weights) std::ranges::fill(row, NAN);
+  reading.min_cos = NAN;
+  reading.no_reading = std::move(why);
+  return reading;
+}
+
+Weights times(Weights weights, double factor) {
+  for (auto& row : weights) {
+    for (double& weight : row) weight *= factor;
+  }
+  return weights;
+}
+
+}  // namespace detail
+
+Report::Report(std::shared_ptr<const detail::Reading> reading) : reading_(std::move(reading)) {}
+
+const std::vector<int>& Report::lengths() const { return reading_->lengths; }
+const std::vector<int>& Report::targets() const { return reading_->targets; }
+const Weights& Report::weights() const { return reading_->weights; }
+Weights Report::normalized() const { return detail::times(weights(), reading_->total_targets()); }
+const Split& Report::split() const { return reading_->split; }
+const std::vector<UnintendedTarget>& Report::unintended() const { return reading_->unintended; }
+const Terms& Report::terms() const { return reading_->terms; }
+double Report::min_cos() const { return reading_->min_cos; }
+const std::vector<std::string>& Report::notes() const { return reading_->notes; }
+
+std::string Report::table() const {
+  if (reading_->no_reading) return "no reading: " + reading_->no_reading->text + "\n";
+  return detail::weight_table(*reading_, intended::token_mean(targets()));
+}
+
+std::ostream& operator<<(std::ostream& out, const Report& report) {
+  const detail::Reading& reading = report.reading();
+  return out << "a report on " << detail::counted(reading.total_targets(), "target") << " in "
+             << detail::counted(reading.targets.size(), "sequence") << ": "
+             << (reading.no_reading ? "no reading" : detail::weight_range(reading, 2));
+}
+
+}  // namespace xray
