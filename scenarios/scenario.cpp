@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "ddp/launch.hpp"
+
 namespace xray::scenarios {
 namespace {
 
@@ -25,6 +27,12 @@ std::vector<Scenario> all() {
 }
 
 detail::Panel run(const Scenario& scenario) {
+  // Starting a rank takes longer than any scenario, so they all share one set of processes.
+  const detail::SharedRanks ranks(scenario.id, [](const std::string& id) {
+    for (const Scenario& each : all()) {
+      if (each.id == id) each.measure();
+    }
+  });
   detail::Panel panel = scenario.measure();
   panel.id = scenario.id;
   panel.kind = scenario.kind;

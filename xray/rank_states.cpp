@@ -156,8 +156,9 @@ std::optional<RankFailure> blame(const std::vector<RankState>& states, const Wat
                            text("did not reach the step within ", *watch.waited, " s."));
   }
   if (const auto rank = inquiry.in(Phase::silent)) {
-    return inquiry.failure(Kind::timed_out, *rank,
-                           "gave no answer: it crashed, was killed or is frozen.");
+    return inquiry.failure(
+        Kind::timed_out, *rank,
+        "gave no answer: it crashed, was killed, is frozen or never made this call.");
   }
   const auto stopped = inquiry.in(Phase::stopped);
   return inquiry.failure(Kind::timed_out, stopped ? *stopped : *inquiry.in(Phase::running),
