@@ -26,8 +26,8 @@ struct ProbeState {
   std::function<torch::Tensor(const torch::Tensor&)> on_embedded;
   std::function<torch::Tensor(const torch::Tensor&)> on_hidden;
 
-  /// Set on an isolated probe that may skip the work whose result is exactly zero.
-  std::shared_ptr<const Planted> shortcut;
+  /// Whether to skip the work whose result is exactly zero. Only right for an isolated probe.
+  bool shortcut = false;
 };
 
 struct ProbeTypes {

@@ -19,6 +19,7 @@ Gauge::Gauge(const Batch& batch, const Planted& planted, const TokenLoss& loss,
   tolerance = gradients.tolerance.value_or(facts(coarsest).tolerance);
   rough = 8 * facts(coarsest).roundoff;
   underflow = coarsest == Precision::float16 ? 0x1p-25 * std::max(1.0, loss.temperature) : 0;
+  if (gradients.stored == Precision::float16) underflow *= std::max(1.0, planted.shrink);
   index_cells();
   weigh_cells();
 }

@@ -40,6 +40,8 @@ struct Layout {
   /// Up to this many tokens, each has an id of its own.
   int64_t unique_up_to = 240;
   uint64_t seed = 0;
+  /// The reserved id that the step pads with.
+  int pad_id = kPadId;
 };
 
 /// What a user says about their data and collator. See xray::Options for the fields.

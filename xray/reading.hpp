@@ -81,4 +81,8 @@ Report make_report(Reading reading);
 /// The same shape with NaN weights, and the reason.
 Reading without_reading(Reading reading, Cause why);
 
+/// The reading of a step that should have made one update. If it made several, that is a finding,
+/// and the weights are their sum.
+Reading as_one_update(const std::vector<Reading>& updates);
+
 }  // namespace xray::detail

@@ -81,8 +81,8 @@ void read_impure(const Gauge& gauge, Reading& reading) {
   }
   take_weights(gauge, found.rows, reading);
   reading.terms = found.terms;
-  if (gauge.rows[kPadId].cells.empty()) {
-    for (const double value : gauge.row(kPadId)) {
+  if (const int pad = gauge.batch.layout.pad_id; gauge.rows[pad].cells.empty()) {
+    for (const double value : gauge.row(pad)) {
       reading.terms.padding = std::max(reading.terms.padding, std::abs(value) / gauge.unit);
     }
   }

@@ -8,6 +8,7 @@
 #include "xray/message.hpp"
 #include "xray/numbers.hpp"
 #include "xray/reading.hpp"
+#include "xray/troubles.hpp"
 
 namespace xray {
 namespace detail {
@@ -23,6 +24,26 @@ Reading without_reading(Reading reading, Cause why) {
   reading.min_cos = NAN;
   reading.no_reading = std::move(why);
   return reading;
+}
+
+Reading as_one_update(const std::vector<Reading>& updates) {
+  const auto readable = [](const Reading& update) { return !update.no_reading; };
+  const auto first = std::ranges::find_if(updates, readable);
+  Reading sum = first == updates.end() ? updates.at(0) : *first;
+  for (auto update = first; update != updates.end(); ++update) {
+    if (update == first || !readable(*update)) continue;
+    for (size_t i = 0; i < sum.weights.size(); ++i) {
+      std::ranges::transform(sum.weights[i], update->weights[i], sum.weights[i].begin(), std::plus());
+      sum.rounding[i] += update->rounding[i];
+    }
+    for (size_t rank = 0; rank < std::min(sum.split.size(), update->split.size()); ++rank) {
+      const auto& passes = update->split[rank];
+      sum.split[rank].insert(sum.split[rank].end(), passes.begin(), passes.end());
+    }
+    sum.pass_positions.clear();
+  }
+  if (updates.size() > 1) sum.findings.push_back(trouble::several_updates(updates.size()));
+  return sum;
 }
 
 Weights times(Weights weights, double factor) {

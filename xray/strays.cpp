@@ -52,10 +52,10 @@ std::vector<Origin> origins(const Batch& batch, const std::vector<Stray>& strays
     begins[ids[0]] = true;
   }
 
-  // Padding is id 0, or any reserved id that follows itself.
+  // Padding is the pad id, or any reserved id that follows itself.
   const auto reserved = [&](int id) { return id < batch.layout.reserved; };
   const auto pads = [&](int id) {
-    return reserved(id) && (id == kPadId || stray_at[id * vocab + id] >= 0);
+    return reserved(id) && (id == batch.layout.pad_id || stray_at[id * vocab + id] >= 0);
   };
   for (size_t s = 0; s < strays.size(); ++s) {
     if (found[s].kind < kEarlier) continue;

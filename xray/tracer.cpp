@@ -59,6 +59,7 @@ void require_layout(const Layout& layout) {
   for (const int32_t id : layout.slots) {
     require(id >= kTracer && id < layout.reserved, "layout: id ", id, " is not a reserved id.");
   }
+  require(layout.pad_id >= 0 && layout.pad_id < layout.reserved, "layout: pad_id is not reserved.");
   const int sequences = layout.lengths.size();
   for (const auto& [sequence, source, length] : layout.shared) {
     require(source >= 0 && source < sequence && sequence < sequences && length >= 0 &&

@@ -52,7 +52,9 @@ struct Options {
 /// as a third argument, and is read from the gradient that it hands over.
 class Step {
  public:
-  template <std::invocable<Probe&, const Sequences&, torch::optim::Optimizer&> Function>
+  template <class Function>
+    requires(!std::same_as<std::remove_cvref_t<Function>, Step> &&
+             std::invocable<Function, Probe&, const Sequences&, torch::optim::Optimizer&>)
   Step(Function&& function) : call_(keep(std::forward<Function>(function))) {}
 
   template <std::invocable<Probe&, const Sequences&> Function>
