@@ -179,6 +179,7 @@ std::optional<Grouping> repeats(const RowLevels& rows) {
     before += rows.kept[i] * rows.wanted[i];
     after += rows.kept[i] * weights[i];
   }
+  if (repeated.empty()) return std::nullopt;
   // The copies may or may not have entered the count.
   for (const double factor : {1.0, before / after}) {
     if (!rows.fits(weights, factor)) continue;

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "intended/require.hpp"
+#include "token_xray/sequences.hpp"
 #include "xray/diagnosis.hpp"
 #include "xray/numbers.hpp"
 
@@ -85,13 +86,17 @@ void unintended_targets(const Reading& reading, std::vector<Cause>& causes) {
       return target.kind == "padding" &&
              (target.sequence >= 0 || target.input_id == target.target_id);
     });
+    const bool after_eos = std::ranges::any_of(reading.unintended, [](const auto& target) {
+      return target.kind == "padding" && target.sequence >= 0 && target.input_id == kEosId;
+    });
     causes.push_back(
         only_first
             ? Cause{"left-padding",
                     "under left padding, the last pad is trained to predict the sequence's first "
                     "token.",
                     "mask a target whose input is padding too: set each first label to -100."}
-            : Cause{"padding-targets", "padding is scored as if it were text.",
+            : Cause{"padding-targets",
+                    text("padding", after_eos ? " after EOS" : "", " is scored as if it were text."),
                     "set the labels at padding to -100, by position, and leave them out of the "
                     "count."});
   }
