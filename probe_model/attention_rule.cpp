@@ -47,16 +47,18 @@ void require_inputs(const torch::Tensor& input_ids, const Inputs& inputs, int64_
             ", but its shape is ", positions.sizes(), ".");
   }
   if (const torch::Tensor& starts = inputs.cumulative_lengths; starts.defined()) {
-    require(starts.dim() == 1 && starts.size(0) >= 2 && starts[0].item<int64_t>() == 0 &&
-                starts[-1].item<int64_t>() == rows * length && starts.diff().ge(0).all().item<bool>(),
-            "Probe: cumulative_lengths must rise from 0 to the number of ids, ", rows * length, ".");
+    require(
+        starts.dim() == 1 && starts.size(0) >= 2 && starts[0].item<int64_t>() == 0 &&
+            starts[-1].item<int64_t>() == rows * length && starts.diff().ge(0).all().item<bool>(),
+        "Probe: cumulative_lengths must rise from 0 to the number of ids, ", rows * length, ".");
   }
 }
 
 torch::Tensor positions_of(const torch::Tensor& input_ids, const Inputs& inputs) {
   const int64_t length = input_ids.size(1);
   const torch::Tensor& given = inputs.position_ids;
-  return (given.defined() ? given : torch::arange(length, input_ids.options())).reshape({-1, length});
+  return (given.defined() ? given : torch::arange(length, input_ids.options()))
+      .reshape({-1, length});
 }
 
 torch::Tensor attention_rule(const torch::Tensor& input_ids, const Inputs& inputs) {
@@ -69,7 +71,8 @@ torch::Tensor attention_rule(const torch::Tensor& input_ids, const Inputs& input
   if (inputs.cumulative_lengths.defined()) {
     const torch::Tensor places = torch::arange(input_ids.numel(), input_ids.device());
     const torch::Tensor starts = inputs.cumulative_lengths.to(places).contiguous();
-    restrict_to(same_document(torch::bucketize(places, starts, false, true).view(input_ids.sizes())));
+    restrict_to(
+        same_document(torch::bucketize(places, starts, false, true).view(input_ids.sizes())));
   }
   if (mask.defined() && mask.dim() > 2) {
     const torch::Tensor whole = mask.reshape({-1, 1, length, length});

@@ -66,8 +66,8 @@ Llama::Llama(const LlamaSizes& sizes, const torch::Tensor& embedding, const torc
     : sizes(sizes) {
   embed_tokens = register_parameter("embed_tokens", embedding);
   for (int64_t i = 0; i < sizes.layers; ++i) {
-    layers.push_back(
-        register_module("layer" + std::to_string(i), std::make_shared<DecoderLayer>(sizes, random)));
+    layers.push_back(register_module("layer" + std::to_string(i),
+                                     std::make_shared<DecoderLayer>(sizes, random)));
   }
   norm = register_parameter("norm", torch::ones(sizes.hidden, torch::kFloat64));
   lm_head = register_parameter("lm_head", head);
@@ -76,7 +76,8 @@ Llama::Llama(const LlamaSizes& sizes, const torch::Tensor& embedding, const torc
 torch::Tensor Llama::run_layers(torch::Tensor x, const torch::Tensor& positions,
                                 const torch::Tensor& mask) {
   const auto options = x.options().dtype(torch::promote_types(x.scalar_type(), torch::kFloat32));
-  const torch::Tensor rates = torch::pow(10000.0, torch::arange(0, kHeadSize, 2, options) / -kHeadSize);
+  const torch::Tensor rates =
+      torch::pow(10000.0, torch::arange(0, kHeadSize, 2, options) / -kHeadSize);
   const torch::Tensor angles = (positions.unsqueeze(-1) * rates.repeat(2)).unsqueeze(1);
   for (const auto& layer : layers) x = layer->forward(x, angles, mask);
   return x;

@@ -69,7 +69,8 @@ std::shared_ptr<Probe> live_probe(int64_t vocab, const ProbeTypes& types, uint64
                                   int64_t hidden, int64_t layers) {
   const c10::InferenceMode not_inference(false);
   torch::Generator random = at::detail::createCPUGenerator(seed);
-  const LlamaSizes sizes{vocab, hidden, layers, std::max<int64_t>(1, hidden / kHeadSize), 2 * hidden, 1e-6};
+  const LlamaSizes sizes{vocab,      hidden, layers, std::max<int64_t>(1, hidden / kHeadSize),
+                         2 * hidden, 1e-6};
   const torch::Tensor embedding = torch::randn({vocab, hidden}, random, torch::kFloat64);
   const torch::Tensor head = random_matrix(vocab, hidden, random);
   return probe_of(std::make_shared<Llama>(sizes, embedding, head, random), types);

@@ -27,7 +27,8 @@ torch::Tensor as_doubles(const torch::Tensor& tensor) {
 
 std::span<const double> span_of(const torch::Tensor& doubles) {
   if (!doubles.defined()) return {};
-  return {static_cast<const double*>(doubles.const_data_ptr()), static_cast<size_t>(doubles.numel())};
+  return {static_cast<const double*>(doubles.const_data_ptr()),
+          static_cast<size_t>(doubles.numel())};
 }
 
 }  // namespace
@@ -114,19 +115,22 @@ Trial::Trial(std::string_view operation, Layout layout, const Options& options,
   state.planted = plant(state.batch, planting);
   state.coarsest = std::max(planting.stored, planting.computed);
   state.tolerance = options.tolerance;
-  state.probe = isolated_probe(state.planted, {dtype_of(options), options.autocast, options.device});
+  state.probe =
+      isolated_probe(state.planted, {dtype_of(options), options.autocast, options.device});
   for (const torch::Tensor& parameter : state.probe->parameters()) {
     state.as_planted.push_back(parameter.detach().clone());
   }
   ProbeState& inside = state.probe->state();
   inside.shortcut = !state.batch.unique_ids;
-  inside.on_forward = [&state](const torch::Tensor& ids, const Inputs&) { state.note_forward(ids); };
-  state.optimizer = std::make_unique<RecordingOptimizer>(
-      std::vector{inside.embedding, inside.head}, [this, &state] {
-        state.updates.push_back(read_now());
-        state.passes.clear();
-        state.pass_positions.clear();
-      });
+  inside.on_forward = [&state](const torch::Tensor& ids, const Inputs&) {
+    state.note_forward(ids);
+  };
+  state.optimizer = std::make_unique<RecordingOptimizer>(std::vector{inside.embedding, inside.head},
+                                                         [this, &state] {
+                                                           state.updates.push_back(read_now());
+                                                           state.passes.clear();
+                                                           state.pass_positions.clear();
+                                                         });
 }
 
 Trial::~Trial() { state_->probe->state().on_forward = nullptr; }
@@ -168,7 +172,8 @@ Reading Trial::read_now() const {
   if (inside.head.requires_grad() && !head.defined()) head = torch::zeros_like(inside.head);
   Reading reading = read(inside.embedding.grad(), head);
   if (!state_->is_as_planted()) return without_reading(reading, trouble::weights_changed());
-  if (!inside.embedding.requires_grad()) return without_reading(reading, trouble::frozen_embedding());
+  if (!inside.embedding.requires_grad())
+    return without_reading(reading, trouble::frozen_embedding());
   if (!inside.head.requires_grad()) reading.blind_spots.emplace_back("the frozen head's gradient");
   return reading;
 }

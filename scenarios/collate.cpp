@@ -8,7 +8,8 @@ namespace xray::scenarios {
 namespace {
 
 torch::Tensor tensor_of(const std::vector<int64_t>& ids) {
-  return torch::from_blob(const_cast<int64_t*>(ids.data()), {std::ssize(ids)}, torch::kInt64).clone();
+  return torch::from_blob(const_cast<int64_t*>(ids.data()), {std::ssize(ids)}, torch::kInt64)
+      .clone();
 }
 
 }  // namespace
@@ -40,7 +41,8 @@ Collated pack(const Sequences& sequences) {
 std::vector<Sequences> chunks(const Sequences& sequences, size_t size) {
   std::vector<Sequences> all;
   for (size_t i = 0; i < sequences.size(); i += size) {
-    all.emplace_back(sequences.begin() + i, sequences.begin() + std::min(i + size, sequences.size()));
+    all.emplace_back(sequences.begin() + i,
+                     sequences.begin() + std::min(i + size, sequences.size()));
   }
   return all;
 }

@@ -29,7 +29,8 @@ void mean_of_sequence_means(Probe& model, const Sequences& sequences) {
 
 void counted_before_shift(Probe& model, const Sequences& sequences) {
   const torch::Tensor count = (pad(sequences).labels != kIgnore).sum();
-  for (const Sequences& micro : chunks(sequences, 2)) (summed_loss(model, micro) / count).backward();
+  for (const Sequences& micro : chunks(sequences, 2))
+    (summed_loss(model, micro) / count).backward();
 }
 
 void count_ignored(Probe& model, const Sequences& sequences) {
@@ -67,7 +68,8 @@ void hidden_z_loss(Probe& model, const Sequences& sequences) {
 
 Weights by_pairs(const std::array<double, 4>& denominators) {
   Weights weights;
-  for (size_t i = 0; i < kTargets.size(); ++i) weights.emplace_back(kTargets[i], 1 / denominators[i / 2]);
+  for (size_t i = 0; i < kTargets.size(); ++i)
+    weights.emplace_back(kTargets[i], 1 / denominators[i / 2]);
   return weights;
 }
 
@@ -76,34 +78,61 @@ const std::vector<int> kWithEmpty{5, 9, 1, 1, 7, 4, 10, 6};
 
 const Register registered(
     20,
-    {{"mean-of-means", "emulation", "Each micro-batch averages its own targets", {1},
+    {{"mean-of-means",
+      "emulation",
+      "Each micro-batch averages its own targets",
+      {1},
       against_token_mean(mean_of_means,
                          {"microbatch-mean", intended::mean_of_microbatch_means(
                                                  kTargets, intended::microbatches(8, 2))})},
-     {"mean-of-sequence-means", "emulation", "Each sequence averages its own targets", {},
+     {"mean-of-sequence-means",
+      "emulation",
+      "Each sequence averages its own targets",
+      {},
       against_token_mean(mean_of_sequence_means,
                          {"sequence-mean", intended::sequence_mean(kTargets)})},
-     {"counted-before-shift", "emulation", "Labels are counted before the shift", {5},
+     {"counted-before-shift",
+      "emulation",
+      "Labels are counted before the shift",
+      {5},
       against_token_mean(counted_before_shift,
                          {"count-before-shift", intended::fixed_denominator(kTargets, 48 + 8)})},
-     {"global-count-ignored", "emulation", "The model drops the global count and nobody divides", {6},
+     {"global-count-ignored",
+      "emulation",
+      "The model drops the global count and nobody divides",
+      {6},
       against_token_mean(count_ignored, {"microbatch-sum", by_pairs({12, 13, 9, 14})})},
-     {"local-smoothing", "emulation", "The smoothed loss averages in each micro-batch", {7},
+     {"local-smoothing",
+      "emulation",
+      "The smoothed loss averages in each micro-batch",
+      {7},
       against_token_mean(local_smoothing, {"microbatch-sum", by_pairs({12, 13, 9, 14})},
                          {.label_smoothing = 0.1})},
-     {"divided-twice", "emulation", "A normalised loss is divided by the accumulation steps", {8},
+     {"divided-twice",
+      "emulation",
+      "A normalised loss is divided by the accumulation steps",
+      {8},
       against_token_mean(divided_twice,
                          {"accumulation-factor", intended::fixed_denominator(kTargets, 4 * 48)})},
-     {"empty-microbatch", "emulation", "A micro-batch without targets has the mean 0/0", {33},
+     {"empty-microbatch",
+      "emulation",
+      "A micro-batch without targets has the mean 0/0",
+      {33},
       against_token_mean(mean_of_means,
                          {"microbatch-mean",
                           intended::mean_of_microbatch_means(intended::target_counts(kWithEmpty),
                                                              intended::microbatches(8, 2))},
                          {}, kWithEmpty)},
-     {"mean-over-positions", "emulation", "The mean runs over ignored positions too", {34},
-      against_token_mean(mean_over_positions, {"count-includes-padding",
-                                               by_pairs({4 * 16, 4 * 22, 4 * 12, 4 * 18})})},
-     {"hidden-z-loss", "emulation", "A z-loss of 1e-4 that nobody declared", {},
+     {"mean-over-positions",
+      "emulation",
+      "The mean runs over ignored positions too",
+      {34},
+      against_token_mean(mean_over_positions,
+                         {"count-includes-padding", by_pairs({4 * 16, 4 * 22, 4 * 12, 4 * 18})})},
+     {"hidden-z-loss",
+      "emulation",
+      "A z-loss of 1e-4 that nobody declared",
+      {},
       against_token_mean(hidden_z_loss, {"z-loss", intended::token_mean(kTargets)})}});
 
 }  // namespace

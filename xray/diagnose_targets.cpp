@@ -95,10 +95,11 @@ void unintended_targets(const Reading& reading, std::vector<Cause>& causes) {
                     "under left padding, the last pad is trained to predict the sequence's first "
                     "token.",
                     "mask a target whose input is padding too: set each first label to -100."}
-            : Cause{"padding-targets",
-                    text("padding", after_eos ? " after EOS" : "", " is scored as if it were text."),
-                    "set the labels at padding to -100, by position, and leave them out of the "
-                    "count."});
+            : Cause{
+                  "padding-targets",
+                  text("padding", after_eos ? " after EOS" : "", " is scored as if it were text."),
+                  "set the labels at padding to -100, by position, and leave them out of the "
+                  "count."});
   }
   if (const int count = places(reading, "boundary")) {
     causes.push_back({"boundary-targets",

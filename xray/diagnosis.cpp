@@ -113,7 +113,8 @@ void diagnose_weights(const Comparison& comparison, const Objective& intended, D
   const std::vector<Cause> targets = diagnose_targets(reading, rows);
   found.causes.insert(found.causes.end(), targets.begin(), targets.end());
   const bool some_kept = std::ranges::max(rows.kept) > 0;
-  if (rows.flat && some_kept && !right) add_normaliser(comparison, intended, rows, !targets.empty(), found);
+  if (rows.flat && some_kept && !right)
+    add_normaliser(comparison, intended, rows, !targets.empty(), found);
   if (found.causes.empty()) {
     found.causes.push_back(
         {"unknown", "no known fault fits these weights.",

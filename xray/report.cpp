@@ -33,7 +33,8 @@ Reading as_one_update(const std::vector<Reading>& updates) {
   for (auto update = first; update != updates.end(); ++update) {
     if (update == first || !readable(*update)) continue;
     for (size_t i = 0; i < sum.weights.size(); ++i) {
-      std::ranges::transform(sum.weights[i], update->weights[i], sum.weights[i].begin(), std::plus());
+      std::ranges::transform(sum.weights[i], update->weights[i], sum.weights[i].begin(),
+                             std::plus());
       sum.rounding[i] += update->rounding[i];
     }
     for (size_t rank = 0; rank < std::min(sum.split.size(), update->split.size()); ++rank) {

@@ -10,6 +10,7 @@
 #include "probe_model/versions.hpp"
 #include "scenarios/scenario.hpp"
 #include "tools/cli/command.hpp"
+#include "tools/cli/python_panels.hpp"
 #include "xray/files.hpp"
 #include "xray/message.hpp"
 #include "xray/numbers.hpp"
@@ -27,11 +28,17 @@ struct {
 } given;
 
 std::vector<Panel> run_scenarios() {
+  if (given.python) require_interpreter(*given.python);
   std::vector<Panel> panels;
   for (const scenarios::Scenario& scenario : scenarios::all()) {
     if (!given.only || fnmatch(given.only->c_str(), scenario.id.c_str(), 0) == 0) {
       panels.push_back(scenarios::run(scenario));
     }
+  }
+  // Only now, because each rank of a scenario runs this command again up to that scenario.
+  if (given.python) {
+    std::ranges::move(python_panels(*given.python, given.only.value_or("*")),
+                      std::back_inserter(panels));
   }
   detail::require(!panels.empty(), "no scenario's id matches '", given.only.value_or(""),
                   "'. `token-xray report` lists them",
@@ -88,13 +95,15 @@ const Argument python{"--python", "Also run the real trainers in this Python int
                       &given.python};
 const Argument json{"--json", "Print the export's JSON", &given.json};
 
-const Register report_command(
-    10, {"report", "Run the right and wrong scenarios and print a table", {only, json, python}, report});
-const Register export_command(
-    11, {"export",
-         "Run the scenarios and write them as JSON for a website",
-         {{"OUT.json", "The file to write", &given.out}, only, json, python},
-         export_panels});
+const Register report_command(10, {"report",
+                                   "Run the right and wrong scenarios and print a table",
+                                   {only, json, python},
+                                   report});
+const Register export_command(11,
+                              {"export",
+                               "Run the scenarios and write them as JSON for a website",
+                               {{"OUT.json", "The file to write", &given.out}, only, json, python},
+                               export_panels});
 
 }  // namespace
 }  // namespace xray::cli

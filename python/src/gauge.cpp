@@ -1,0 +1,129 @@
+// From lengths to tracer ids and planted values, and from the gradient back to a reading.
+#include <nanobind/ndarray.h>
+
+#include "python/src/binder.hpp"
+#include "xray/readout.hpp"
+#include "xray/sightings.hpp"
+
+namespace xray::python {
+namespace {
+
+using namespace detail;
+
+template <class Number>
+using Array = nb::ndarray<const Number, nb::c_contig, nb::device::cpu>;
+
+template <class Number>
+std::span<const Number> span_of(const std::optional<Array<Number>>& array) {
+  return array ? std::span(array->data(), array->size()) : std::span<const Number>();
+}
+
+/// For torch.frombuffer.
+nb::bytearray buffer(const std::vector<double>& values) {
+  return nb::bytearray(values.data(), values.size() * sizeof(double));
+}
+
+void bind_batch(nb::module_& module) {
+  module.attr("PAD_ID") = kPadId;
+  module.attr("BOS_ID") = kBosId;
+  module.attr("EOS_ID") = kEosId;
+  module.attr("TRACER") = kTracer;
+  module.attr("RESERVED_IDS") = kReservedIds;
+  module.def("default_lengths", [] { return default_lengths().values(); });
+  module.def("require_lengths", &require_lengths);
+
+  nb::class_<DeclaredData>(module, "DeclaredData")
+      .def(nb::init<>())
+      .def_rw("prompts", &DeclaredData::prompts)
+      .def_rw("adds_bos", &DeclaredData::adds_bos)
+      .def_rw("adds_eos", &DeclaredData::adds_eos)
+      .def_rw("ends_with_eos", &DeclaredData::ends_with_eos)
+      .def_rw("bos_id", &DeclaredData::bos_id)
+      .def_rw("eos_id", &DeclaredData::eos_id)
+      .def_rw("boundary_targets", &DeclaredData::boundary_targets)
+      .def_rw("seed", &DeclaredData::seed);
+  nb::class_<Layout>(module, "Layout")
+      .def(nb::init<>())
+      .def_rw("lengths", &Layout::lengths)
+      .def_rw("slots", &Layout::slots)
+      .def_rw("scored", &Layout::scored)
+      .def_rw("boundary_targets", &Layout::boundary_targets)
+      .def_rw("adds_first", &Layout::adds_first)
+      .def_rw("adds_last", &Layout::adds_last)
+      .def_rw("reserved", &Layout::reserved)
+      .def_rw("unique_up_to", &Layout::unique_up_to)
+      .def_rw("seed", &Layout::seed)
+      .def_rw("pad_id", &Layout::pad_id);
+  module.def("make_layout", &make_layout);
+
+  nb::class_<Batch>(module, "Batch")
+      .def_ro("sequences", &Batch::sequences)
+      .def_ro("layout", &Batch::layout)
+      .def_ro("targets", &Batch::targets)
+      .def_ro("vocab", &Batch::vocab)
+      .def_ro("unique_ids", &Batch::unique_ids);
+  module.def("make_batch", &make_batch);
+
+  nb::class_<SequenceFinder>(module, "SequenceFinder")
+      .def(nb::init<const Batch&>())
+      .def("find", [](const SequenceFinder& finder,
+                      const std::vector<int64_t>& ids) { return finder.find(ids); })
+      .def_prop_ro("complete", &SequenceFinder::complete);
+}
+
+void bind_planted(nb::module_& module) {
+  module.attr("NORM_EPSILON") = kNormEpsilon;
+  nb::enum_<Precision>(module, "Precision", nb::is_arithmetic())
+      .value("float64", Precision::float64)
+      .value("float32", Precision::float32)
+      .value("float16", Precision::float16)
+      .value("bfloat16", Precision::bfloat16);
+  module.def("precision_named", &precision_named);
+
+  nb::class_<Planted>(module, "Planted")
+      .def_ro("vocab", &Planted::vocab)
+      .def_ro("hidden", &Planted::hidden)
+      .def_ro("carrier", &Planted::carrier)
+      .def_ro("logits", &Planted::logits)
+      .def_ro("shrink", &Planted::shrink);
+  module.def(
+      "plant",
+      [](const Batch& batch, Precision stored, Precision computed, std::optional<double> shrink,
+         uint64_t logit_seed) { return plant(batch, {stored, computed, shrink, logit_seed}); },
+      nb::arg("batch"), nb::arg("stored"), nb::arg("computed"), nb::arg("shrink") = nb::none(),
+      nb::arg("logit_seed") = 0);
+  module.def("embedding_weights", [](const Planted& p) { return buffer(embedding_weights(p)); });
+  module.def("norm_gain", [](const Planted& p) { return buffer(norm_gain(p)); });
+  module.def("head_weights", [](const Planted& p) { return buffer(head_weights(p)); });
+
+  nb::class_<TokenLoss>(module, "TokenLoss")
+      .def(nb::init<>())
+      .def_rw("temperature", &TokenLoss::temperature)
+      .def_rw("soft_cap", &TokenLoss::soft_cap)
+      .def_rw("label_smoothing", &TokenLoss::label_smoothing)
+      .def_rw("z_loss", &TokenLoss::z_loss)
+      .def_rw("model_logits", &TokenLoss::model_logits)
+      .def_rw("model_slope", &TokenLoss::model_slope);
+  module.def("require_loss", &require_loss);
+  module.def("target_log_probabilities", &target_log_probabilities);
+}
+
+const Binder binder(10, [](nb::module_& module) {
+  bind_batch(module);
+  bind_planted(module);
+  module.def("blank_reading", &blank_reading);
+  module.def(
+      "read_gradients",
+      [](const Batch& batch, const Planted& planted, const TokenLoss& loss,
+         const std::optional<Array<double>>& embedding, const std::optional<Array<double>>& head,
+         Precision stored, Precision coarsest, std::optional<double> tolerance) {
+        return read_gradients(batch, planted, loss,
+                              {span_of(embedding), span_of(head), stored, coarsest, tolerance});
+      },
+      nb::arg("batch"), nb::arg("planted"), nb::arg("loss"), nb::arg("embedding").none(),
+      nb::arg("head").none(), nb::arg("stored"), nb::arg("coarsest"),
+      nb::arg("tolerance") = nb::none());
+});
+
+}  // namespace
+}  // namespace xray::python

@@ -1,0 +1,123 @@
+// Readings, reports and verdicts.
+#include <nanobind/stl/filesystem.h>
+
+#include "intended/require.hpp"
+#include "python/src/binder.hpp"
+#include "xray/panel.hpp"
+#include "xray/reading.hpp"
+#include "xray/troubles.hpp"
+
+namespace xray::python {
+namespace {
+
+using namespace detail;
+
+void bind_reading(nb::module_& module) {
+  nb::class_<Cause>(module, "Cause")
+      .def(nb::init<std::string, std::string, std::string>())
+      .def_ro("id", &Cause::id)
+      .def_ro("text", &Cause::text)
+      .def_ro("fix", &Cause::fix)
+      .def("__repr__", [](const Cause& cause) { return text("<Cause ", cause.id, ">"); });
+  nb::class_<Rival>(module, "Rival")
+      .def(nb::init<Cause, Weights>())
+      .def_ro("cause", &Rival::cause)
+      .def_ro("weights", &Rival::weights);
+  nb::class_<Reading>(module, "Reading")
+      .def(nb::init<const Reading&>())
+      .def_ro("targets", &Reading::targets)
+      .def_ro("weights", &Reading::weights)
+      .def_ro("gradient_norm", &Reading::gradient_norm)
+      .def_ro("precision", &Reading::precision)
+      .def_ro("tolerance", &Reading::tolerance)
+      .def_ro("no_reading", &Reading::no_reading)
+      .def_rw("findings", &Reading::findings)
+      .def_rw("rivals", &Reading::rivals)
+      .def_rw("shape_only", &Reading::shape_only)
+      .def_rw("split", &Reading::split)
+      .def_rw("pass_positions", &Reading::pass_positions)
+      .def_rw("blind_spots", &Reading::blind_spots)
+      .def_rw("notes", &Reading::notes)
+      .def_rw("versions", &Reading::versions);
+  module.def("without_reading", &without_reading);
+  module.def("as_one_update", &as_one_update);
+  module.def("make_report", &make_report);
+
+  nb::module_ troubles = module.def_submodule("trouble");
+  troubles.def("no_gradient", &trouble::no_gradient);
+  troubles.def("weights_changed", &trouble::weights_changed);
+  troubles.def("frozen_embedding", &trouble::frozen_embedding);
+  troubles.def("several_updates", &trouble::several_updates);
+  troubles.def("gradient_never_applied", &trouble::gradient_never_applied);
+}
+
+void bind_report(nb::module_& module) {
+  nb::class_<UnintendedTarget>(module, "UnintendedTarget")
+      .def_ro("kind", &UnintendedTarget::kind)
+      .def_ro("sequence", &UnintendedTarget::sequence)
+      .def_ro("position", &UnintendedTarget::position)
+      .def_ro("places", &UnintendedTarget::places)
+      .def_ro("input_id", &UnintendedTarget::input_id)
+      .def_ro("target_id", &UnintendedTarget::target_id)
+      .def_ro("weight", &UnintendedTarget::weight)
+      .def("__repr__", [](const UnintendedTarget& target) {
+        return text("<", target.kind, " target: sequence ", target.sequence, ", position ",
+                    target.position, ", weight ", target.weight, ">");
+      });
+  nb::class_<Terms>(module, "Terms")
+      .def_ro("label_smoothing", &Terms::label_smoothing)
+      .def_ro("z_loss", &Terms::z_loss)
+      .def_ro("entropy", &Terms::entropy)
+      .def_ro("padding", &Terms::padding)
+      .def_ro("unexplained", &Terms::unexplained);
+  nb::class_<Report>(module, "Report")
+      .def_prop_ro("lengths", &Report::lengths)
+      .def_prop_ro("targets", &Report::targets)
+      .def_prop_ro("weights", &Report::weights)
+      .def_prop_ro("normalized", &Report::normalized)
+      .def_prop_ro("split", &Report::split)
+      .def_prop_ro("unintended", &Report::unintended, nb::rv_policy::copy)
+      .def_prop_ro("terms", &Report::terms)
+      .def_prop_ro("min_cos", &Report::min_cos)
+      .def_prop_ro("notes", &Report::notes)
+      .def("reading", &Report::reading, nb::rv_policy::copy)
+      .def("table", &Report::table)
+      .def("to_json", &Report::to_json)
+      .def_static("from_json", &Report::from_json)
+      .def("save", &Report::save)
+      .def_static("load", &Report::load)
+      .def("__str__", [](const Report& report) { return text(report); });
+}
+
+void bind_verdict(nb::module_& module) {
+  nb::class_<Objective>(module, "Objective")
+      .def(nb::init<Weights>())
+      .def(nb::init<Weights, std::string>())
+      .def_ro("weights", &Objective::weights)
+      .def_ro("description", &Objective::description)
+      .def_rw("rivals", &Objective::rivals);
+  nb::class_<Verdict>(module, "Verdict")
+      .def_prop_ro("passed", &Verdict::passed)
+      .def("__bool__", &Verdict::passed)
+      .def_prop_ro("outcome", [](const Verdict& verdict) { return outcome_name(verdict.outcome); })
+      .def_ro("causes", &Verdict::causes, nb::rv_policy::copy)
+      .def_ro("blind_spots", &Verdict::blind_spots)
+      .def_ro("max_deviation", &Verdict::max_deviation)
+      .def_ro("scale", &Verdict::scale)
+      .def_ro("tolerance", &Verdict::tolerance)
+      .def_ro("groups", &Verdict::groups)
+      .def_ro("message", &Verdict::message)
+      .def("__repr__", [](const Verdict& verdict) { return verdict.message; });
+  const auto tolerance = nb::arg("tolerance") = nb::none();
+  module.def("check_weights", &check_weights, nb::arg("report"), nb::arg("intended"), tolerance);
+  module.def("check_pure_rescaling", &check_pure_rescaling, nb::arg("report"), tolerance);
+}
+
+const Binder binder(20, [](nb::module_& module) {
+  bind_reading(module);
+  bind_report(module);
+  bind_verdict(module);
+});
+
+}  // namespace
+}  // namespace xray::python

@@ -1,0 +1,45 @@
+"""A unit test for language-model training steps: what weight did each token get?"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from token_xray import _core
+
+__version__: str = _core.version()
+
+if TYPE_CHECKING:
+    from token_xray import intended as intended
+    from token_xray._measure import xray as xray
+    from token_xray._measure import xray_updates as xray_updates
+    from token_xray._report import Report as Report
+    from token_xray._trainer import xray_trainer as xray_trainer
+
+# Each name's module is imported on first use, so that the closed forms need no torch.
+_HOMES = {
+    "Report": "_report",
+    "intended": "intended",
+    "xray": "_measure",
+    "xray_trainer": "_trainer",
+    "xray_updates": "_measure",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'token_xray' has no attribute {name!r}")
+    try:
+        module = import_module(f"token_xray.{_HOMES[name]}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "transformers"):
+            raise
+        raise ModuleNotFoundError(
+            f"token_xray.{name} needs torch and transformers, but {error.name} is not installed. "
+            "Install the versions that you train with.",
+            name=error.name,
+        ) from error
+    return module if _HOMES[name] == name else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

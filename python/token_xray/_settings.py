@@ -1,0 +1,117 @@
+"""The training arguments of a replay: the user's own, less what would write, upload or need a GPU."""
+
+import copy
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers.trainer_utils import IntervalStrategy
+from transformers.training_args import OptimizerNames
+
+_PLAIN_OPTIMIZERS = {"adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd"}
+
+
+@dataclass
+class Changes:
+    """What a replay changed, and what therefore went unchecked."""
+
+    notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    def add(self, change: str, unchecked: str | None = None) -> None:
+        ending = f"Unchecked: {unchecked}." if unchecked else "No weight depends on this."
+        self.notes.append(f"{change}. {ending}")
+        self.unchecked += [unchecked] if unchecked else []
+
+
+def _plain(value: Any) -> Any:
+    return getattr(value, "value", value)
+
+
+def _groups(args: Any, folder: str) -> list[tuple[str | None, dict[str, Any]]]:
+    """New values, grouped by what they leave unchecked."""
+    never = IntervalStrategy.NO
+    groups: list[tuple[str | None, dict[str, Any]]] = [
+        ("later updates, and an epoch's short last one", {"max_steps": 1}),
+        (
+            None,
+            {
+                "output_dir": folder,
+                "save_strategy": type(args.save_strategy)(never.value),
+                "eval_strategy": never,
+                "logging_strategy": never,
+                "eval_on_start": False,
+                "load_best_model_at_end": False,
+                "enable_jit_checkpoint": False,
+                "push_to_hub": False,
+                "report_to": [],
+                "disable_tqdm": True,
+                "skip_memory_metrics": True,
+                "full_determinism": False,
+                "debug": [],
+                "dataloader_num_workers": 0,
+                "dataloader_prefetch_factor": None,
+                "dataloader_persistent_workers": False,
+                "dataloader_multiprocessing_context": None,
+                "dataloader_pin_memory": False,
+                "neftune_noise_alpha": None,
+            },
+        ),
+        ("retries after running out of memory", {"auto_find_batch_size": False}),
+        ("activation offloading", {"activation_offloading": False}),
+        ("Liger's fused loss", {"use_liger_kernel": False}),
+        ("float16 and its loss scaling", {"fp16": False}),
+        (
+            "the compiled model",
+            {"torch_compile": False, "torch_compile_backend": None, "torch_compile_mode": None},
+        ),
+        ("DeepSpeed's accumulation and reduction", {"deepspeed": None}),
+    ]
+    if _plain(args.optim) not in _PLAIN_OPTIMIZERS:
+        unchecked = "that optimizer, which may step during backward"
+        groups.append((unchecked, {"optim": OptimizerNames.ADAMW_TORCH}))
+    if args.world_size == 1:
+        groups.append(("sharded training", {"fsdp": [], "parallelism_config": None}))
+        if args.device.type != "cpu":
+            groups.append(("accelerator kernels and nn.DataParallel", {"use_cpu": True}))
+    return groups
+
+
+def replay_arguments(args: Any, folder: str, changes: Changes) -> Any:
+    """A changed copy of the arguments. Call it inside `undisturbed()`."""
+    new = copy.copy(args)
+    values = vars(new)
+    for name, value in values.items():
+        if isinstance(value, dict | list) or name == "accelerator_config":
+            values[name] = copy.deepcopy(value)
+    for unchecked, wanted in _groups(args, folder):
+        changed = {n: v for n, v in wanted.items() if n in values and (values[n] or v) != v}
+        changed |= {n: v for n, v in wanted.items() if n in values and v and not values[n]}
+        listed = [
+            f"{n} to a temporary folder"
+            if v is folder
+            else f"{n} from {_plain(values[n])!r} to {_plain(v)!r}"
+            for n, v in changed.items()
+        ]
+        if changed:
+            changes.add("Changed " + ", ".join(listed), unchecked)
+        values.update(changed)
+
+    # What TrainingArguments derived from the old values, in itself and in the environment.
+    values["mixed_precision"] = "bf16" if new.bf16 else "no"
+    if getattr(args, "mixed_precision", None) == "bf16":
+        values["mixed_precision"] = "bf16"
+    os.environ["ACCELERATE_MIXED_PRECISION"] = values["mixed_precision"]
+    values.update(deepspeed_plugin=None, hf_deepspeed_config=None)
+    stale = ["ACCELERATE_USE_DEEPSPEED", "ACCELERATE_DYNAMO_BACKEND"]
+    if not new.fsdp:
+        values["fsdp_plugin_args"] = None
+        stale.append("ACCELERATE_USE_FSDP")
+    for name in stale:
+        os.environ.pop(name, None)
+    # Setting the device up again gives the replay an Accelerate state of its own.
+    for name in [name for name in values if name.endswith("_setup_devices")]:
+        del values[name]
+    vars(new.accelerator_config).pop("use_configured_state", None)
+    _ = new.device
+    return new

@@ -1,0 +1,28 @@
+"""What spoils a reading in Python alone. The core has the words for the rest."""
+
+from token_xray import _core
+
+
+def tied_embeddings() -> _core.Cause:
+    return _core.Cause(
+        "tied-embeddings",
+        "the step tied the probe's head to its embedding, so their gradients cannot be told apart.",
+        "leave the probe untied; tying does not change a token's weight.",
+    )
+
+
+def noisy_hidden_state() -> _core.Cause:
+    return _core.Cause(
+        "noisy-hidden-state",
+        "the step added noise to the probe's hidden state or dropped parts of it, as NEFTune and "
+        "hidden dropout do.",
+        "turn that off for this test; it does not change a token's weight.",
+    )
+
+
+def undeclared_float16() -> _core.Cause:
+    return _core.Cause(
+        "undeclared-float16",
+        "the step ran in float16, where the gradient of a probe made for another type underflows.",
+        "pass dtype=torch.float16 or autocast=torch.float16.",
+    )

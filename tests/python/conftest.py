@@ -1,0 +1,66 @@
+import fcntl
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def _collate(sequences):
+    import torch
+
+    width = max(map(len, sequences))
+    ids = torch.tensor([s + [0] * (width - len(s)) for s in sequences])
+    mask = torch.tensor([[1] * len(s) + [0] * (width - len(s)) for s in sequences])
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+
+@pytest.fixture(scope="session")
+def collate():
+    """Pads sequences on the right with id 0."""
+    return _collate
+
+
+@pytest.fixture(scope="session")
+def token_mean():
+    """A right step, in micro-batches of two."""
+
+    def step(model, sequences):
+        targets = sum(len(s) - 1 for s in sequences)
+        for i in range(0, len(sequences), 2):
+            model(**_collate(sequences[i : i + 2]), num_items_in_batch=targets).loss.backward()
+
+    return step
+
+
+@pytest.fixture(scope="session")
+def mean_of_means():
+    """A wrong step, in micro-batches of two."""
+
+    def step(model, sequences):
+        for i in range(0, len(sequences), 2):
+            (model(**_collate(sequences[i : i + 2])).loss * 2 / len(sequences)).backward()
+
+    return step
+
+
+def _side_environment(*requirements):
+    """An interpreter with these packages over the development environment's PyTorch."""
+    prefix = os.environ["TOKEN_XRAY_PREFIX"]
+    folder = Path("-".join([prefix, *requirements]).replace("==", "-"))
+    python, complete = folder / "bin/python", folder / ".complete"
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            venv = [f"{prefix}/bin/python", "-m", "venv", "--clear", "--system-site-packages"]
+            subprocess.run([*venv, folder], check=True)
+            subprocess.run([python, "-m", "pip", "install", "-q", *requirements], check=True)
+            complete.touch()
+    return python
+
+
+@pytest.fixture(scope="session")
+def side_environment():
+    return _side_environment

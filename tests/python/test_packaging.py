@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_an_sdist_builds_a_wheel_that_works_in_a_clean_environment(tmp_path):
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("PYTHONPATH", "CMAKE_PREFIX_PATH")
+    }
+
+    def run(*command, cwd=tmp_path, check=True):
+        return subprocess.run(
+            command, cwd=cwd, env=environment, check=check, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    make_sdist = "import sys, scikit_build_core.build as b; b.build_sdist(sys.argv[1])"
+    run(sys.executable, "-c", make_sdist, tmp_path, cwd=ROOT)
+    run(sys.executable, "-m", "venv", "clean")
+    python = tmp_path / "clean/bin/python"
+    # Without optimisation it compiles in half the time.
+    unoptimised = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
+    run(python, "-m", "pip", "install", "--no-cache-dir", unoptimised, *tmp_path.glob("*.tar.gz"))
+
+    program = "from token_xray import intended; print(intended.sequence_mean([2, 4])[0])"
+    assert run(python, "-c", program) == "[2.0]\n"
+    assert "torch is not installed" in run(python, "-m", "token_xray", "report", check=False)
+    (module,) = tmp_path.glob("clean/lib/python3.*/site-packages/token_xray/_core*.so")
+    assert "torch" not in run("ldd", module)

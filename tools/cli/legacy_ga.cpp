@@ -1,0 +1,34 @@
+#include <iostream>
+
+#include "intended/require.hpp"
+#include "tools/cli/command.hpp"
+#include "tools/cli/python_panels.hpp"
+#include "xray/files.hpp"
+
+namespace xray::cli {
+namespace {
+
+std::string output;
+std::optional<std::string> interpreter;
+
+ExitStatus run() {
+  detail::require_writable(output);
+  const auto panels = python_panels(interpreter.value_or("python3"), "trainer-accumulation");
+  detail::require(panels.size() == 1,
+                  "legacy-ga: that interpreter's token_xray has no accumulation scenario.");
+  const detail::Panel& panel = panels.front();
+  detail::write_file(output, detail::export_json(panels, panel.versions));
+  std::cout << detail::panel_table(panels, false);
+  if (panel.verdict == "skipped" || panel.verdict == "no reading") return kBadInput;
+  return panel.surprise.empty() ? kAsExpected : kFinding;
+}
+
+const Register command(
+    25, {"legacy-ga",
+         "Write the gradient accumulation panel of an interpreter's transformers Trainer",
+         {{"OUT.json", "Where to write it", &output},
+          {"--python", "The interpreter (default: python3)", &interpreter}},
+         run});
+
+}  // namespace
+}  // namespace xray::cli
