@@ -22,3 +22,13 @@ set_source_files_properties(gloo.cpp PROPERTIES
 # These do without LibTorch's headers.
 set_source_files_properties(channel.cpp crew.cpp launch.cpp rank.cpp rank_process.cpp serve.cpp
                             PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+
+# A plain program with ranks, which the tests start under torchrun, on two hosts, and to kill it.
+if(TOKEN_XRAY_DEVELOP)
+  add_executable(ranks-test-program ${PROJECT_SOURCE_DIR}/tests/ddp/program/main.cpp)
+  token_xray_settings(ranks-test-program)
+  token_xray_uses_libtorch(ranks-test-program)
+  target_link_libraries(ranks-test-program PRIVATE token_xray)
+  set_target_properties(ranks-test-program PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endif()

@@ -1,5 +1,6 @@
 // The library and its GoogleTest assertions.
 #pragma once
 
+#include "token_xray/ranks_gtest.hpp"
 #include "token_xray/token_xray.hpp"
 #include "token_xray/weight_assertions.hpp"

@@ -3,6 +3,7 @@
 
 #include <torch/torch.h>
 
+#include "token_xray/ddp.hpp"
 #include "token_xray/intended.hpp"
 #include "token_xray/measure.hpp"
 #include "token_xray/verdict.hpp"

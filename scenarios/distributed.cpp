@@ -1,0 +1,207 @@
+// Data-parallel loops, each on real processes.
+#include "scenarios/collate.hpp"
+#include "scenarios/scenario.hpp"
+#include "token_xray/token_xray.hpp"
+
+namespace xray::scenarios {
+namespace {
+
+/// Right-padded ids, and the label of each position: the next id, or kIgnore.
+struct Rows {
+  torch::Tensor ids;
+  torch::Tensor labels;
+
+  double targets() const { return labels.ne(kIgnore).sum().item<double>(); }
+};
+
+Rows collate(const Sequences& sequences) {
+  const Collated batch = pad(sequences);
+  return {batch.ids, torch::constant_pad_nd(batch.labels.slice(1, 1), {0, 1}, kIgnore)};
+}
+
+Rows own_rows(const Sequences& all, const Rank& rank) { return collate(rank.microbatches(all)[0]); }
+
+template <class Model>
+torch::Tensor loss_of(Model& model, const Rows& rows, at::Reduction::Reduction reduction) {
+  return torch::cross_entropy_loss(model.forward(rows.ids).flatten(0, 1), rows.labels.flatten(), {},
+                                   reduction);
+}
+using at::Reduction::Mean;
+using at::Reduction::Sum;
+
+void token_mean(Probe& model, const Sequences& all, Rank& rank) {
+  Ddp ddp(model, rank);
+  std::vector<Rows> batches;
+  double targets = 0;
+  for (const Sequences& microbatch : rank.microbatches(all)) {
+    targets += batches.emplace_back(collate(microbatch)).targets();
+  }
+  targets = rank.sum(targets);
+  for (const Rows& rows : batches) {
+    const auto guard = ddp.no_sync(&rows != &batches.back());
+    (loss_of(ddp, rows, Sum) * rank.world() / targets).backward();
+  }
+}
+
+void per_rank_mean(Probe& model, const Sequences& all, Rank& rank) {
+  Ddp ddp(model, rank);
+  loss_of(ddp, own_rows(all, rank), Mean).backward();
+}
+
+void no_world_factor(Probe& model, const Sequences& all, Rank& rank) {
+  Ddp ddp(model, rank);
+  const Rows rows = own_rows(all, rank);
+  const double targets = rank.sum(rows.targets());
+  (loss_of(ddp, rows, Sum) / targets).backward();
+}
+
+void world_factor_twice(Probe& model, const Sequences& all, Rank& rank) {
+  Ddp ddp(model, rank);
+  const Rows rows = own_rows(all, rank);
+  const double targets_per_rank = rank.sum(rows.targets()) / rank.world();
+  (loss_of(ddp, rows, Sum) * rank.world() / targets_per_rank).backward();
+}
+
+void unwrapped_forward(Probe& model, const Sequences& all, Rank& rank) {
+  const Ddp ddp(model, rank);
+  const Rows rows = own_rows(all, rank);
+  const double targets = rank.sum(rows.targets());
+  (loss_of(model, rows, Sum) * rank.world() / targets).backward();
+}
+
+void divided_after_reduction(Probe& model, const Sequences& all, Rank& rank) {
+  Ddp ddp(model, rank);
+  const Rows rows = own_rows(all, rank);
+  loss_of(ddp, rows, Sum).backward();
+  for (const torch::Tensor& parameter : model.parameters()) {
+    if (parameter.grad().defined()) parameter.grad().div_(rows.targets());
+  }
+}
+
+constexpr int kShardWidth = 10;
+
+/// Each rank takes some columns of every row, as under context parallelism.
+Rows own_shard(const Sequences& all, const Rank& rank) {
+  const Rows rows = collate(all);
+  const int64_t first = rank.index() * kShardWidth;
+  return {rows.ids.narrow(1, first, kShardWidth), rows.labels.narrow(1, first, kShardWidth)};
+}
+
+void shards_with_global_count(Probe& model, const Sequences& all, Rank& rank) {
+  Ddp ddp(model, rank);
+  const Rows shard = own_shard(all, rank);
+  const double targets = rank.sum(shard.targets());
+  (loss_of(ddp, shard, Sum) * rank.world() / targets).backward();
+}
+
+void shards_with_own_counts(Probe& model, const Sequences& all, Rank& rank) {
+  Ddp ddp(model, rank);
+  loss_of(ddp, own_shard(all, rank), Mean).backward();
+}
+
+// The default lengths have these 31 targets, and the two ranks hold 7 and 24 of them by default.
+const std::vector<int> kTargets{2, 1, 3, 19, 1, 2, 1, 2};
+const Split kAlternating{{{0, 2, 4, 6}}, {{1, 3, 5, 7}}};
+
+/// One weight on the sequences of rank 0, and another elsewhere.
+Weights on_rank_0(double own, double elsewhere) {
+  Weights weights;
+  for (size_t i = 0; i < kTargets.size(); ++i) {
+    weights.emplace_back(kTargets[i], i % 2 == 0 ? own : elsewhere);
+  }
+  return weights;
+}
+
+/// w = 1 / (2 · targets in the shard). The second shard holds 9, all of sequence 3.
+Weights shard_means() {
+  Weights weights = intended::fixed_denominator(kTargets, 2 * 22);
+  std::fill(weights[3].begin() + kShardWidth, weights[3].end(), 1. / (2 * 9));
+  return weights;
+}
+
+struct Case {
+  void (*step)(Probe&, const Sequences&, Rank&);
+  Ranks ranks{};
+  detail::Expectation expected{};
+  Lengths lengths = default_lengths();
+  /// Words that a blind spot of the pass must hold.
+  std::string blind_spot{};
+
+  detail::Panel operator()() const {
+    const Report report = measure_ddp(step, lengths, ranks);
+    detail::Panel panel = weight_panel(report, detail::token_mean_objective(report), expected);
+    const auto names_it = [&](const std::string& spot) {
+      return spot.find(blind_spot) != spot.npos;
+    };
+    if (!blind_spot.empty() &&
+        std::ranges::none_of(check_token_mean(report).blind_spots, names_it)) {
+      panel.surprise = "the pass does not name its blind spot";
+    }
+    return panel;
+  }
+};
+
+std::vector<Scenario> right_loops() {
+  std::vector<Scenario> scenarios;
+  const auto add = [&](const std::string& id, const std::string& title, const Case& run) {
+    scenarios.push_back({"ddp-" + id, "reference", title, {}, run});
+  };
+  add("token-mean-1", "token mean on 1 rank", {token_mean, {.world = 1}});
+  // The largest world comes first, so that the shared ranks all start at once.
+  for (const int world : {8, 3, 2}) {
+    const std::string w = std::to_string(world);
+    add("token-mean-" + w + "-uneven", "token mean on " + w + " ranks, uneven split",
+        {token_mean, {.world = world}});
+    add("token-mean-" + w + "-even", "token mean on " + w + " ranks, even split",
+        {token_mean, {.world = world}, {}, std::vector(24, 4)});
+  }
+  add("no-sync", "token mean on ranks with 1 and 3 micro-batches",
+      {token_mean, {.split = {{{3}}, {{0, 1}, {2, 4}, {5, 6, 7}}}}});
+  add("empty-rank", "token mean with a rank that has no targets",
+      {token_mean, {.split = {{{0, 2}}, {{1}}}}, {}, {5, 1, 9}});
+  add("shards", "sequence shards with the global count", {shards_with_global_count});
+  return scenarios;
+}
+
+std::vector<Scenario> wrong_loops() {
+  using namespace intended;
+  std::vector<Scenario> scenarios;
+  const auto add = [&](const std::string& id, const std::string& title, std::vector<int> faults,
+                       const Case& run) {
+    scenarios.push_back({"ddp-" + id, "emulation", title, std::move(faults), run});
+  };
+  add("per-rank-mean", "each rank divides by its own count", {2},
+      {scenarios::per_rank_mean, {}, {"per-rank-mean", on_rank_0(1. / (2 * 7), 1. / (2 * 24))}});
+  add("per-rank-mean-equal", "the same on ranks with equal counts: a blind spot", {2},
+      {scenarios::per_rank_mean, {}, {}, {3, 5, 9, 7}, "rank"});
+  add("per-rank-mean-empty-rank", "the same with a rank that has no targets", {},
+      {scenarios::per_rank_mean,
+       {.world = 3},
+       {"per-rank-mean", Weights{std::vector(4, 1. / (3 * 4)), {}, std::vector(8, 1. / (3 * 8))}},
+       {5, 1, 9}});
+  add("no-world-factor", "the average over ranks is not undone", {},
+      {no_world_factor, {.world = 3}, {"world-factor", fixed_denominator(kTargets, 3 * 31)}});
+  add("world-factor-twice", "the average over ranks is undone twice", {},
+      {world_factor_twice, {.world = 3}, {"world-factor", fixed_denominator(kTargets, 31. / 3)}});
+  add("sampler-padding", "the sampler repeats a sample to fill 3 ranks", {23},
+      {scenarios::token_mean,
+       {.split = distributed_sampler(8, 3)},
+       {"repeated-sequences", with_multiplicity(kTargets, {2, 1, 1, 1, 1, 1, 1, 1})}});
+  add("same-data", "every rank takes rank 0's data", {},
+      {scenarios::token_mean,
+       {.split = Split(2, kAlternating[0])},
+       {"same-data-on-every-rank", on_rank_0(1. / 7, 0)}});
+  add("never-reduced", "the forward pass goes round the DDP wrapper", {28},
+      {unwrapped_forward, {}, {"never-reduced", on_rank_0(2. / 31, 0)}});
+  add("divided-after", "each rank divides the reduced gradient by its own count", {},
+      {divided_after_reduction, {}, {"ranks-disagree", fixed_denominator(kTargets, 2 * 7)}});
+  add("shard-mean", "each sequence shard divides by its own count", {10},
+      {shards_with_own_counts, {}, {"shard-mean", shard_means()}});
+  return scenarios;
+}
+
+const Register right(40, right_loops());
+const Register wrong(41, wrong_loops());
+
+}  // namespace
+}  // namespace xray::scenarios
