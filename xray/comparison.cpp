@@ -48,17 +48,19 @@ std::vector<double> Comparison::as_read(const Weights& expected) const {
   return flat;
 }
 
-Fit Comparison::against(const Weights& expected, double scale) const {
+Fit Comparison::against(const Weights& expected, double scale, const OnMiss& on_miss) const {
   if (!has_shape(expected)) return {false, NAN};
   const std::vector<double> flat = as_read(expected);
   const double floor = size_floor(expected) * std::abs(scale);
   Fit fit;
   auto next = flat.begin();
   for (size_t i = 0; i < expected.size(); ++i) {
-    for (const double measured : reading.weights[i]) {
+    for (const double& measured : reading.weights[i]) {
       const double wanted = scale * *next++;
       const double gap = std::abs(measured - wanted);
-      fit.fits &= gap <= tolerance * std::max(std::abs(wanted), floor) + reading.rounding[i];
+      const bool fits = gap <= tolerance * std::max(std::abs(wanted), floor) + reading.rounding[i];
+      fit.fits &= fits;
+      if (!fits && on_miss) on_miss(i, &measured - reading.weights[i].data());
       if (gap * total > fit.gap || std::isnan(gap)) fit.gap = gap * total;
     }
   }

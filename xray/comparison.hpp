@@ -1,6 +1,7 @@
 // Measured weights against a table of expected ones.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "xray/reading.hpp"
@@ -19,8 +20,10 @@ class Comparison {
 
   /// Whether the table has one weight for each target.
   bool has_shape(const Weights& expected) const;
+  /// Takes each target that does not fit.
+  using OnMiss = std::function<void(size_t sequence, int target)>;
   /// Against scale · expected. Another shape, or NaN on either side, does not fit.
-  Fit against(const Weights& expected, double scale = 1) const;
+  Fit against(const Weights& expected, double scale = 1, const OnMiss& on_miss = {}) const;
   /// The least-squares factor from the expected to the measured weights.
   double scale_of(const Weights& expected) const;
 

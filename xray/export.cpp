@@ -6,6 +6,7 @@
 #include "xray/files.hpp"
 #include "xray/json.hpp"
 #include "xray/panel.hpp"
+#include "xray/panel_members.hpp"
 #include "xray/version.hpp"
 
 namespace xray::detail {
@@ -35,12 +36,20 @@ Json panel_json(const Panel& panel) {
   return json;
 }
 
-Panel panel_from(const char* section, Json json) {
+Panel panel_from(const char* section, size_t index, Json json) {
+  const std::string owner = text("panel ", index, " of the export's \"", section, "\"");
   Panel panel{.section = section};
   const auto take = [&](const char* name, auto& value) {
-    json.at(name).get_to(value);
+    try {
+      if (json.contains(name)) json[name].get_to(value);
+    } catch (const Json::exception&) {
+      throw std::invalid_argument(text(owner, " is damaged: \"", name, "\" has the wrong type."));
+    }
     json.erase(name);
   };
+  for (const char* name : {"id", "kind", "title"}) {
+    require(json.contains(name), owner, " is damaged: it has no \"", name, "\".");
+  }
   take("id", panel.id);
   take("kind", panel.kind);
   take("title", panel.title);
@@ -49,6 +58,7 @@ Panel panel_from(const char* section, Json json) {
   take("summary", panel.summary);
   take("surprise", panel.surprise);
   take("versions", panel.versions);
+  require_members(section, json, owner);
   panel.members = dump(json);
   return panel;
 }
@@ -63,7 +73,7 @@ std::string_view outcome_name(Outcome outcome) {
 
 std::string export_json(const std::vector<Panel>& panels, const Versions& versions) {
   Json json = {{"schemaVersion", kExportVersion}, {"versions", versions}};
-  json["versions"]["token-xray"] = version();
+  json["versions"].emplace("token-xray", version());
   for (const char* section : kSections) json[section]["panels"] = Json::array();
   for (const Panel& panel : panels) {
     json.at(panel.section)["panels"].push_back(panel_json(panel));
@@ -80,8 +90,11 @@ std::vector<Panel> panels_from_json(std::string_view text) {
     require_version(json, "export", kExportVersion);
     std::vector<Panel> panels;
     for (const char* section : kSections) {
-      for (Json& panel : json.at(section).at("panels").get_ref<Json::array_t&>()) {
-        panels.push_back(panel_from(section, std::move(panel)));
+      require(json[section].contains("panels") && json[section]["panels"].is_array(),
+              "the JSON is not a Token X-ray export: it has no list \"", section, ".panels\".");
+      size_t index = 0;
+      for (Json& panel : json[section]["panels"]) {
+        panels.push_back(panel_from(section, index++, std::move(panel)));
       }
     }
     return panels;

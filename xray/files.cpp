@@ -103,6 +103,9 @@ std::string read_file(const fs::path& path, uintmax_t max_bytes) {
 }
 
 nlohmann::json parse_json(std::string_view json) {
+  require(json.find_first_not_of(" \t\r\n") != std::string_view::npos, "the JSON is empty.");
+  require(!json.starts_with("\xFF\xFE") && !json.starts_with("\xFE\xFF"),
+          "the JSON is in UTF-16. Save it as UTF-8.");
   require_shallow(json);
   try {
     return nlohmann::json::parse(json);

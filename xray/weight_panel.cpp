@@ -30,6 +30,19 @@ std::string surprise_in(const Report& report, const Verdict& verdict, const Expe
   return fit.fits ? "" : text("w·N is ", rounded(fit.gap, 2), " away from its closed form");
 }
 
+/// Per sequence, the ranges of targets whose weight the verdict does not accept.
+std::vector<std::vector<Run>> misweighted(const Reading& reading, const Weights& intended,
+                                          const Verdict& verdict) {
+  std::vector<std::vector<Run>> ranges(reading.weights.size());
+  if (verdict.outcome != Outcome::fail || reading.no_reading) return ranges;
+  const double scale = reading.shape_only && verdict.scale > 0 ? verdict.scale : 1;
+  Comparison(reading, verdict.tolerance).against(intended, scale, [&](size_t i, int target) {
+    if (ranges[i].empty() || ranges[i].back().end < target) ranges[i].push_back({target, target});
+    ++ranges[i].back().end;
+  });
+  return ranges;
+}
+
 }  // namespace
 
 Panel weight_panel(const Report& report, const Objective& intended, const Verdict& verdict) {
@@ -52,8 +65,13 @@ Panel weight_panel(const Report& report, const Objective& intended, const Verdic
                             {"notes", reading.notes}};
   members["measured"] = report.normalized();
   members["intended"] = times(intended.weights, total);
-  for (auto& target : members["unintended"])
+  members["misweighted"] = misweighted(reading, intended.weights, verdict);
+  for (auto& target : members["unintended"]) {
     target["weight"] = target["weight"].get<double>() * total;
+  }
+  int64_t places = 0;
+  for (const auto& [kind, strays] : reading.strays) places += strays.places;
+  members["unintendedPlaces"] = places;
   return {.kind = "user",
           .verdict = std::string(outcome_name(verdict.outcome)),
           .causes = verdict.causes,

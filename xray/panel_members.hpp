@@ -1,0 +1,13 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string_view>
+
+namespace xray::detail {
+
+/// Checks that what a panel holds for drawing has the types and shapes that docs/export.schema.json
+/// describes. A panel may hold nothing to draw. Throws std::invalid_argument, naming `owner`.
+void require_members(std::string_view section, const nlohmann::json& members,
+                     std::string_view owner);
+
+}  // namespace xray::detail

@@ -1,0 +1,56 @@
+#include "xray/saved.hpp"
+
+#include "xray/files.hpp"
+#include "xray/json.hpp"
+#include "xray/panel.hpp"
+#include "xray/panel_members.hpp"
+
+namespace xray::detail {
+namespace {
+
+using Json = nlohmann::json;
+
+Panel judged(const Report& report, const std::optional<std::string>& objective) {
+  if (objective == "sequence-mean") return weight_panel(report, sequence_mean_objective(report));
+  if (objective == "pure-rescaling") {
+    return weight_panel(report, rescaling_objective(report), check_pure_rescaling(report));
+  }
+  require(objective.value_or("token-mean") == "token-mean",
+          "the objective must be token-mean, sequence-mean or pure-rescaling, but is '",
+          objective.value_or(""), "'.");
+  Objective intended = token_mean_objective(report);
+  if (!objective) {
+    intended.description += " (assumed, as a saved report holds no objective; see --objective)";
+  }
+  return weight_panel(report, intended);
+}
+
+std::string export_of(Panel panel, const std::string& title) {
+  reading_json("report",
+               [&] { require_members(panel.section, Json::parse(panel.members), "the report"); });
+  panel.id = "report";
+  panel.kind = "user";
+  panel.title = title;
+  return export_json({panel}, panel.versions);
+}
+
+}  // namespace
+
+std::string saved_as_export(std::string_view json, const std::string& title,
+                            const std::optional<std::string>& objective) {
+  const Json saved = parse_json(json);
+  const Json format = saved.is_object() ? saved.value("format", Json()) : Json();
+  if (format == "token-xray-report") {
+    return export_of(judged(Report::from_json(json), objective), title);
+  }
+  require(format.is_null(), "the JSON is not a Token X-ray report or export: its \"format\" is ",
+          dump(format).substr(0, 80), ".");
+  require(saved.contains("schemaVersion"),
+          "the JSON is not a Token X-ray report or export: it has no \"schemaVersion\".");
+  require(!objective, "an export is already judged, so it takes no objective.");
+  const std::vector<Panel> panels = panels_from_json(json);
+  return export_json(panels,
+                     reading_json("export", [&] { return saved.value("versions", Versions()); }));
+}
+
+}  // namespace xray::detail

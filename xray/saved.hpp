@@ -1,0 +1,16 @@
+// Any JSON that Token X-ray saves, as an export.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace xray::detail {
+
+/// Checks an export, or judges a saved report and makes it an export of one panel with this title.
+/// A report of weights holds no objective, so `objective` names one: "token-mean" (the default),
+/// "sequence-mean" or "pure-rescaling". Throws std::invalid_argument for bad input.
+std::string saved_as_export(std::string_view json, const std::string& title = "report",
+                            const std::optional<std::string>& objective = {});
+
+}  // namespace xray::detail
