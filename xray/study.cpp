@@ -16,6 +16,16 @@ double log_ratio_error(Precision type, double log_prob) {
   return 2 * facts(type).roundoff * std::max(std::abs(log_prob), 1.0);
 }
 
+/// Rows that share a prompt are told apart by a subtraction, which leaves a residue where a token
+/// has no weight. What is within a few roundings of 0 is 0.
+void drop_residues(Reading& reading) {
+  if (is_half(reading.precision)) return;
+  const double residue = 4 * facts(reading.precision).roundoff * mean_size(reading.weights);
+  for (auto& row : reading.weights) {
+    std::ranges::replace_if(row, [&](double weight) { return std::abs(weight) < residue; }, 0.0);
+  }
+}
+
 Cause split_unknown(const std::string& objective) {
   return {"split-unknown",
           text("the weights of ", objective,
@@ -79,6 +89,7 @@ Measured Study::judge(Reading reading, std::optional<Precision> log_probs) const
   }
   task_->note_limits(log_probs_, split, reading);
   if (!reading.no_reading) {
+    drop_residues(reading);
     allow_for_rounding(intended.weights, split, log_probs.value_or(reading.precision), reading);
     VariantSearch search(reading, intended.weights);
     task_->vary(log_probs_, split, search);
