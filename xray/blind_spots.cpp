@@ -81,9 +81,12 @@ void add_resolution(const Comparison& comparison, const Weights& intended,
     }
     if (lost) faint.push_back(i);
   }
-  if (rounding > comparison.tolerance / 10) {
-    spots.push_back(text("an error of less than ", rounded(comparison.tolerance + rounding, 2),
-                         " in a single weight, from rounding where many tokens share an id"));
+  // An error may hide behind the allowance, and behind as much rounding of the other sign.
+  if (is_half(reading.precision) || rounding > comparison.tolerance / 20) {
+    const double own = 2 * facts(reading.precision).roundoff;
+    spots.push_back(text("an error of less than ",
+                         rounded(comparison.tolerance + 2 * (own + rounding), 2),
+                         " in a single weight, from rounding in ", facts(reading.precision).name));
   }
   if (!faint.empty()) {
     spots.push_back("the loss of weights too small to measure, in sequences " + listed(faint));

@@ -26,12 +26,14 @@ bool every_row(const Reading& reading, const Predicate& holds) {
 
 /// With reused ids, a few shifted pairs can land on intended ones, so "most" has to do.
 std::optional<Cause> wrong_shift(const Reading& reading, int lost) {
-  if (2 * lost < reading.total_targets()) return std::nullopt;
   const int same = places(reading, "same-token");
   const int skipped = places(reading, "skipped-token");
   const int earlier = places(reading, "earlier-token");
   const int most = std::max({same, skipped, earlier});
-  if (most == 0) return std::nullopt;
+  // With reused ids most reversed pairs are intended ones too, but never the last of a sequence.
+  const auto rows = std::ranges::count_if(reading.targets, [](int count) { return count > 0; });
+  const bool reversed = lost > 0 && most == earlier && earlier >= rows;
+  if (most == 0 || (2 * lost < reading.total_targets() && !reversed)) return std::nullopt;
   if (most == same) {
     return Cause{"missing-shift",
                  "the labels are not shifted: position t is scored against token t.",

@@ -1,0 +1,84 @@
+#include "probe_model/probe_state.hpp"
+#include "probe_model/trial.hpp"
+#include "tests/intended/refusal.hpp"
+#include "tests/probe_model/steps.hpp"
+
+namespace steps {
+namespace {
+
+namespace detail = xray::detail;
+
+// The whole LLaMA is the slow, obvious reference for the table of logits.
+TEST(Shortcut, GivesTheLogitsAndGradientsOfTheFullModel) {
+  for (const bool by_hidden_states : {false, true}) {
+    std::vector<std::vector<torch::Tensor>> results;
+    for (const bool shortcut : {false, true}) {
+      detail::Trial trial("test", detail::layout_of("test", kLong, {}), {});
+      Probe& model = trial.probe();
+      model.state().shortcut = shortcut;
+      const torch::Tensor ids = row(trial.batch().sequences[1]);
+      const torch::Tensor logits =
+          by_hidden_states ? model.head(model.hidden_states(ids)) : model.forward(ids);
+      torch::manual_seed(0);
+      logits.backward(torch::randn_like(logits));
+      results.push_back({logits, model.state().embedding.grad(), model.head_weight().grad()});
+    }
+    for (int i = 0; i < 3; ++i)
+      EXPECT_TRUE(results[0][i].allclose(results[1][i], 1e-12, 1e-14)) << i;
+  }
+}
+
+class LiveProbe : public testing::Test {
+ protected:
+  /// The logits of the second document must be those that it has alone.
+  bool isolates(const torch::Tensor& ids, const xray::Inputs& inputs) {
+    return model->forward(ids, inputs)[0].slice(0, -3).allclose(model->forward(second)[0], 0,
+                                                                1e-12);
+  }
+
+  const std::shared_ptr<Probe> model = detail::live_probe(20, {});
+  const torch::Tensor second = row({12, 13, 14});
+  const torch::Tensor pack = row({10, 11, 12, 13, 14});
+};
+
+TEST_F(LiveProbe, IsCausalAndKnowsPositions) {
+  const torch::Tensor logits = model->forward(pack)[0];
+  EXPECT_TRUE(logits.slice(0, 0, 2).allclose(model->forward(row({10, 11}))[0], 0, 1e-12));
+  const xray::Inputs spread{torch::ones_like(pack), row({0, 2, 4, 6, 8})};
+  EXPECT_FALSE(logits.allclose(model->forward(pack, spread)[0]));
+}
+
+TEST_F(LiveProbe, TakesDocumentsMarkedInEachWay) {
+  const torch::Tensor restarting = row({0, 1, 0, 1, 2});
+  const torch::Tensor block = torch::block_diag({torch::ones({2, 2}), torch::ones({3, 3})}).tril();
+  EXPECT_FALSE(isolates(pack, {}));
+  EXPECT_TRUE(isolates(pack, {.attention_mask = row({0, 0, 1, 1, 1})}));
+  EXPECT_TRUE(isolates(pack, {.position_ids = restarting}));
+  EXPECT_TRUE(isolates(pack, {.cumulative_lengths = torch::tensor({0, 2, 5})}));
+  EXPECT_TRUE(isolates(pack, {.attention_mask = block.to(torch::kBool).unsqueeze(0)}));
+  EXPECT_TRUE(isolates(pack, {.attention_mask = block.log().view({1, 1, 5, 5})}));
+  EXPECT_FALSE(isolates(pack, {torch::ones_like(pack), restarting}));
+}
+
+TEST_F(LiveProbe, ItsLossShiftsAndMasksTheLabels) {
+  const torch::Tensor log_p = model->forward(pack)[0].log_softmax(-1);
+  const double sum = -(log_p[1][12] + log_p[3][14]).item<double>();
+  const torch::Tensor labels = row({10, -100, 12, -100, 14});
+  EXPECT_NEAR(model->loss(pack, labels).item<double>(), sum / 2, 1e-12);
+  EXPECT_NEAR(model->loss(pack, labels, {}, 7).item<double>(), sum / 7, 1e-12);
+}
+
+TEST_F(LiveProbe, RefusesBadInput) {
+  EXPECT_REFUSED("id 20 is outside the vocabulary", model->forward(row({19, 20})));
+  EXPECT_REFUSED("id -100 is outside the vocabulary", model->forward(row({-100, 3})));
+  EXPECT_REFUSED("[rows, length]", model->forward(pack[0]));
+  EXPECT_REFUSED("int64", model->forward(pack.to(torch::kFloat32)));
+  EXPECT_REFUSED("attention_mask", model->forward(pack, {.attention_mask = second}));
+  EXPECT_REFUSED("position_ids", model->forward(pack, {.position_ids = second}));
+  EXPECT_REFUSED("cumulative_lengths", model->forward(pack, {.cumulative_lengths = second[0]}));
+  EXPECT_REFUSED("shape of input_ids", model->loss(pack, second));
+  EXPECT_REFUSED("a label is outside", model->loss(second, row({12, 13, 20})));
+}
+
+}  // namespace
+}  // namespace steps

@@ -1,0 +1,156 @@
+#include <gmock/gmock.h>
+
+#include "tests/xray/staged.hpp"
+
+namespace xray {
+namespace {
+
+using detail::times;
+using staged::Gradient;
+using staged::ids_of;
+using staged::kLengths;
+using staged::kTargets;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using Ids = std::vector<std::string>;
+
+const Weights kMean = intended::token_mean(kTargets);
+const Split kPairs = intended::microbatches(8, 2);
+const Split kThreeRanks{{{0, 3, 6}}, {{1, 4, 7}}, {{2, 5}}};
+const std::vector<int64_t> kPrompts{2, 4, 1, 5, 3, 2, 6, 2};
+
+Verdict judged(const Weights& weights, const Split& observed = {}) {
+  Gradient gradient;
+  gradient.split = observed;
+  return check_token_mean(gradient.train(weights).report());
+}
+
+Ids causes(const Weights& weights, const Split& observed = {}) {
+  return ids_of(judged(weights, observed));
+}
+
+Ids causes(const Gradient& gradient) { return ids_of(check_token_mean(gradient.report())); }
+
+Weights over(double count) { return intended::fixed_denominator(kTargets, count); }
+
+TEST(Diagnosis, NamesACommonScale) {
+  EXPECT_EQ(causes(times(kMean, 4), kPairs), Ids{"accumulation-factor"});
+  EXPECT_EQ(causes(times(kMean, 0.25), kPairs), Ids{"accumulation-factor"});
+  EXPECT_EQ(causes(times(kMean, 3), kThreeRanks), Ids{"world-factor"});
+  EXPECT_EQ(causes(times(kMean, 1.0 / 3), kThreeRanks), Ids{"world-factor"});
+  EXPECT_EQ(causes(times(kMean, 4.0 / 5), kPairs), Ids{"short-window"});
+  EXPECT_EQ(causes(times(kMean, -1)), Ids{"wrong-sign"});
+  EXPECT_EQ(causes(times(kMean, 0.7313)), Ids{"common-scale"});
+  EXPECT_THAT(judged(times(kMean, 4)).causes[0].text, HasSubstr("4 times too large"));
+  EXPECT_THAT(judged(times(kMean, 0.25)).causes[0].text, HasSubstr("4 times too small"));
+}
+
+TEST(Diagnosis, NamesAWrongCount) {
+  EXPECT_EQ(causes(over(1)), Ids{"token-sum"});
+  EXPECT_EQ(causes(over(8)), Ids{"token-sum"});
+  EXPECT_EQ(causes(over(48 + 8)), Ids{"count-before-shift"});
+  EXPECT_EQ(causes(over(48 - 8)), Ids{"count-off"});
+  EXPECT_EQ(causes(over(8 * 11)), Ids{"count-includes-padding"});
+  EXPECT_THAT(judged(over(49)).causes[0].text, HasSubstr("divided by 49, not by N = 48"));
+  Gradient prompted(kLengths, {.prompts = kPrompts});
+  prompted.train(intended::fixed_denominator(prompted.batch.targets, 48));
+  EXPECT_EQ(causes(prompted), Ids{"count-includes-prompts"});
+}
+
+TEST(Diagnosis, InfersTheMicroBatches) {
+  for (const Split& split :
+       {kPairs, intended::microbatches(8, 3), Split{{{0, 5, 6}, {1, 2}, {3, 4, 7}}}}) {
+    const Verdict verdict = judged(intended::mean_of_microbatch_means(kTargets, split));
+    EXPECT_EQ(ids_of(verdict), Ids{"microbatch-mean"});
+    EXPECT_EQ(verdict.groups, split);
+  }
+}
+
+TEST(Diagnosis, TellsTheNormalisersOfGroupsApart) {
+  const Weights means = intended::mean_of_microbatch_means(kTargets, kPairs);
+  EXPECT_EQ(causes(times(means, 4), kPairs), Ids{"microbatch-sum"});
+  EXPECT_EQ(causes(times(means, 0.25), kPairs), (Ids{"microbatch-mean", "accumulation-factor"}));
+  EXPECT_EQ(causes(intended::per_rank_mean(kTargets, kThreeRanks), kThreeRanks),
+            Ids{"per-rank-mean"});
+  Weights by_share;
+  for (int i = 0; i < 8; ++i)
+    by_share.emplace_back(kTargets[i], i < 5 ? 5.0 / 8 / 31 : 3.0 / 8 / 17);
+  EXPECT_EQ(causes(by_share, intended::microbatches(8, 5)), Ids{"microbatch-share"});
+}
+
+TEST(Diagnosis, NamesDroppedAndRepeatedSequences) {
+  const Verdict dropped = judged(intended::first_microbatch_only(kTargets, kPairs), kPairs);
+  ASSERT_EQ(ids_of(dropped), Ids{"dropped-sequences"});
+  EXPECT_THAT(dropped.causes[0].text, HasSubstr("only the first micro-batch"));
+  const Verdict repeated = judged(intended::with_multiplicity(kTargets, {2, 1, 1, 1, 1, 3, 1, 1}));
+  ASSERT_EQ(ids_of(repeated), Ids{"repeated-sequences"});
+  EXPECT_THAT(repeated.causes[0].text, HasSubstr("sequences 0 and 5"));
+}
+
+TEST(Diagnosis, NamesLostTargets) {
+  EXPECT_EQ(causes(intended::labels_equal_to_pad_masked(kTargets)), Ids{"lost-eos"});
+  Weights cut = kMean, late = kMean, holed = kMean;
+  std::fill(cut[3].begin() + 8, cut[3].end(), 0);
+  for (auto& row : late) row[0] = 0;
+  holed[3][4] = 0;
+  EXPECT_EQ(causes(cut), Ids{"truncated"});
+  EXPECT_EQ(causes(late), Ids{"lost-first-targets"});
+  EXPECT_EQ(causes(holed), Ids{"lost-targets"});
+}
+
+TEST(Diagnosis, NamesEachWrongShift) {
+  for (const auto& lengths : {kLengths, staged::kLong}) {
+    EXPECT_EQ(causes(Gradient(lengths).train_offset(0, 0.01)), Ids{"missing-shift"});
+    EXPECT_EQ(causes(Gradient(lengths).train_offset(2, 0.01)), Ids{"double-shift"});
+    EXPECT_THAT(causes(Gradient(lengths).train_offset(-1, 0.01)), ElementsAre("reversed-shift"));
+  }
+}
+
+TEST(Diagnosis, NamesUnintendedTargets) {
+  for (const auto& lengths : {kLengths, staged::kLong}) {
+    Gradient right(lengths);
+    right.train(right.token_mean());
+    const auto& ids = right.batch.sequences;
+    const auto with = [&](int input, int target) {
+      return causes(Gradient(right).train(input, target, 0.001));
+    };
+    EXPECT_EQ(with(ids[0].back(), ids[1][0]), Ids{"boundary-targets"});
+    EXPECT_EQ(with(ids[0].back(), kPadId), Ids{"padding-targets"});
+    EXPECT_EQ(with(kPadId, ids[0][0]), Ids{"left-padding"});
+    EXPECT_EQ(with(ids[0].back(), kEosId), Ids{"undeclared-special"});
+    EXPECT_EQ(with(ids[0].back(), ids[1].back()), Ids{"foreign-targets"});
+    EXPECT_EQ(causes(Gradient(lengths, {.prompts = kPrompts}).train_offset(1, 0.001)),
+              Ids{"trained-prompts"});
+  }
+}
+
+TEST(Diagnosis, SaysThatPaddingAfterEosIsScored) {
+  Gradient gradient(kLengths, {.ends_with_eos = true});
+  const Verdict verdict =
+      check_token_mean(gradient.train(kMean).train(kEosId, kPadId, 0.1).report());
+  ASSERT_EQ(ids_of(verdict), Ids{"padding-targets"});
+  EXPECT_THAT(verdict.causes[0].text, HasSubstr("padding after EOS is scored"));
+}
+
+TEST(Diagnosis, NamesTwoFaultsAtOnce) {
+  Gradient gradient;
+  gradient.train(intended::mean_of_microbatch_means(kTargets, kPairs), {.smoothing = 0.1});
+  EXPECT_EQ(causes(gradient), (Ids{"microbatch-mean", "label-smoothing"}));
+}
+
+TEST(Diagnosis, TriesTheObjectivesOwnRivalsFirst) {
+  Objective objective(kMean);
+  objective.rivals.push_back({{"my-rival", "text.", "fix."}, over(56)});
+  EXPECT_EQ(ids_of(check_weights(Gradient().train(over(56)).report(), objective)), Ids{"my-rival"});
+}
+
+TEST(Diagnosis, SaysSoWhenNothingFits) {
+  Weights weights = kMean;
+  weights[3][4] *= 1.37;
+  const Verdict verdict = judged(weights);
+  EXPECT_EQ(ids_of(verdict), Ids{"unknown"});
+  EXPECT_THAT(verdict.message, HasSubstr("1.00 to 1.37"));
+}
+
+}  // namespace
+}  // namespace xray
