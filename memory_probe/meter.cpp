@@ -58,7 +58,8 @@ class MeteredAllocator final : public c10::Allocator {
     const auto bytes = static_cast<int64_t>(size);
     for (const Tally* tally = innermost->get(); tally != nullptr; tally = tally->outer.get()) {
       const bool refused = tally->refuse && tally->refuse(bytes, tally->live);
-      TORCH_CHECK_WITH(OutOfMemoryError, !refused, injected_error_text(bytes));
+      // Without a stack trace, whose symbols take longer to look up than the step takes to run.
+      if (refused) throw c10::OutOfMemoryError(injected_error_text(bytes));
     }
     c10::DataPtr real = inner_.load()->allocate(size);
     for (Tally* tally = innermost->get(); tally != nullptr; tally = tally->outer.get()) {

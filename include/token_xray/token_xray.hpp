@@ -3,9 +3,12 @@
 
 #include <torch/torch.h>
 
+#include "token_xray/batchers.hpp"
 #include "token_xray/ddp.hpp"
 #include "token_xray/ddp_samples.hpp"
 #include "token_xray/intended.hpp"
 #include "token_xray/measure.hpp"
 #include "token_xray/measure_samples.hpp"
+#include "token_xray/memory.hpp"
+#include "token_xray/oom.hpp"
 #include "token_xray/verdict.hpp"
