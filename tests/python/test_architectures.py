@@ -62,7 +62,8 @@ def test_a_loss_from_embeddings_and_hidden_states_is_read(collate):
 
 class NeedsItsSize(transformers.LlamaForCausalLM):
     def __init__(self, config):
-        assert config.hidden_size == 4096, "the kernel is for 4096 columns"
+        if config.hidden_size != 4096:
+            raise ValueError("the kernel is for 4096 columns")
         super().__init__(config)
 
 

@@ -25,7 +25,7 @@ TEMPLATE = (
 def make_tokenizer(**settings):
     """Its special ids are Qwen's."""
     vocab = {f"w{i}": 1000 + i for i in range(50)} | {"user": 872, "assistant": 77091}
-    backend = Tokenizer(models.WordLevel(vocab | {"<pad>": PAD, "<start>": START, "<end>": EOS}))
+    backend = Tokenizer(models.WordLevel(vocab | {"<pad>": PAD, "<start>": START, "<end>": EOS}, "w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     defaults = {"pad_token": "<pad>", "eos_token": "<end>", "bos_token": "<start>"}
     return transformers.PreTrainedTokenizerFast(
@@ -234,7 +234,7 @@ def test_a_collator_that_trains_on_masked_prompts_fails(collate):
     trainer = make_trainer(
         train_dataset=rows, data_collator=lambda rows: collate([r["input_ids"] for r in rows])
     )
-    assert cause(xray_trainer(trainer)) == "prompt-targets"
+    assert cause(xray_trainer(trainer)) == "trained-prompts"
 
 
 @pytest.mark.parametrize("by", ["template", "length"])

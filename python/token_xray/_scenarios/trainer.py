@@ -93,7 +93,7 @@ def _left_padding_with_own_collator() -> _core.Panel:
     # In every row but the longest, the last pad is trained to predict the first token.
     counted = sum(LENGTHS) - (0 if _release_is("5.9") else 1)
     weights = _core.fixed_denominator(report.targets, counted)
-    return token_mean_panel(report, "padding-targets", weights)
+    return token_mean_panel(report, "left-padding", weights)
 
 
 def _label_smoothing() -> _core.Panel:
