@@ -30,11 +30,12 @@ class Collation:
     def __call__(self, rows: list[Any]) -> Any:
         return self._collate(copy.deepcopy(rows))
 
-    def error(self, rows: list[Any]) -> Exception | None:
-        """What it raises on these rows, in micro-batches."""
+    def error(self, rows: list[Any], together: bool = False) -> Exception | None:
+        """What it raises on these rows, in micro-batches or together."""
+        size = len(rows) if together else self._size
         try:
-            for start in range(0, len(rows), self._size):
-                self(rows[start : start + self._size])
+            for start in range(0, len(rows), size):
+                self(rows[start : start + size])
         except Exception as error:
             return error
         return None

@@ -12,7 +12,7 @@ from token_xray._arguments import integers
 from token_xray._collation import Collation
 from token_xray._options import Options
 from token_xray._replay import WAY_ROUND, rows_per_update
-from token_xray._rows import Row, listed, parse, render
+from token_xray._rows import IGNORED, Row, listed, parse, render
 from token_xray._settings import Changes
 from token_xray._special_ids import SpecialIds
 
@@ -29,18 +29,20 @@ class Mirror:
     special: SpecialIds
 
 
+def _stand_in_rows(collation: Collation) -> list[Any]:
+    """For a trainer without a dataset: the first common form of rows that its collator takes."""
+    ids = list(range(_SMALL_ID, _SMALL_ID + 4))
+    uneven = (ids, ids[1:])
+    labelled = [{"input_ids": i, "attention_mask": [1] * len(i), "labels": i} for i in uneven]
+    padded = {"input_ids": [*ids, 0], "attention_mask": [1, 1, 1, 1, 0], "labels": [*ids, IGNORED]}
+    forms: list[list[Any]] = [labelled, [{"input_ids": i} for i in uneven], list(uneven), [padded]]
+    return next((rows for rows in forms if collation.error(rows, together=True) is None), labelled)
+
+
 def _first_rows(trainer: Any, count: int, collation: Collation) -> list[Any]:
     dataset = trainer.train_dataset
     if dataset is None:
-        ids = list(range(_SMALL_ID, _SMALL_ID + 4))
-        rows = [
-            {"input_ids": i, "attention_mask": [1] * len(i), "labels": i} for i in (ids, ids[1:])
-        ]
-        if collation.error(rows) and not collation.error(
-            [{"input_ids": ids}, {"input_ids": ids[1:]}]
-        ):
-            return [{"input_ids": ids}]
-        return rows
+        return _stand_in_rows(collation)
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
         return list(itertools.islice(dataset, count))
     return [dataset[i] for i in range(min(count, len(dataset)))]
@@ -89,6 +91,11 @@ class Mirroring:
         for row in self._templates:
             for token in row.tokens():
                 token.literal |= token.id in special
+        if _has_prompts(self._templates):
+            changes.add(
+                "Took the targets from the labels and masks of the dataset's rows",
+                "a wrong mask in the dataset itself",
+            )
         self._collator_works = self._collation.error(given) is None
         self._added = self._collation.alone(self._templates[0].original, self._pad)
         self._collator_masks = not _has_prompts(self._templates) and self._take_collators_prompts()

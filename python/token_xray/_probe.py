@@ -45,7 +45,18 @@ def planted_values(planted: _core.Planted) -> tuple[torch.Tensor, torch.Tensor, 
     return embedding.view(planted.vocab, -1), gain, head.view(planted.vocab, -1)
 
 
-def llama_probe(planted: _core.Planted, dtype: torch.dtype, device: Any = "cpu") -> Probe:
+def _skip_idle_layer(backbone: Any, args: Any) -> None:
+    """The decoder layer adds exactly zero, at a cost quadratic in the length.
+
+    It still runs if the step has made part of it trainable, as an adapter does.
+    """
+    trained = any(parameter.requires_grad for parameter in backbone.layers.parameters())
+    backbone.config.num_hidden_layers = int(trained)
+
+
+def llama_probe(
+    planted: _core.Planted, dtype: torch.dtype, device: Any = "cpu", skip_layer: bool = False
+) -> Probe:
     """Only the embedding and the head are trainable. Call it inside `undisturbed()`."""
     config = LlamaConfig(
         vocab_size=planted.vocab,
@@ -73,6 +84,8 @@ def llama_probe(planted: _core.Planted, dtype: torch.dtype, device: Any = "cpu")
         module.weight.copy_(values)
     backbone.embed_tokens.requires_grad_(True)
     model.lm_head.requires_grad_(True)
+    if skip_layer:
+        backbone.register_forward_pre_hook(_skip_idle_layer)
     return Probe(
         model, backbone, backbone.norm, fixed=[layer.self_attn.o_proj, layer.mlp.down_proj]
     )

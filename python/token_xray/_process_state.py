@@ -1,5 +1,6 @@
 """Leaves the process as a measurement found it."""
 
+import copy
 import os
 import random
 import sys
@@ -51,6 +52,9 @@ def _restoring() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
     threads, verbosity = torch.get_num_threads(), transformers.logging.get_verbosity()
     singletons = {name: dict(state) for name, state in _accelerate_singletons().items()}
+    # GradientState changes its containers in place, so the step gets copies of them.
+    for state in _accelerate_singletons().values():
+        state.update({n: copy.copy(v) for n, v in state.items() if isinstance(v, dict | list)})
     variables = _accelerate_variables()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:

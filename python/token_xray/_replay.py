@@ -6,7 +6,6 @@ then copied over, so that whatever they set during or after construction is repl
 """
 
 import copy
-import functools
 import inspect
 import re
 import tempfile
@@ -19,6 +18,7 @@ from typing import Any
 import torch
 import transformers
 
+from token_xray._model_copy import base_model, copy_patches, with_adapters
 from token_xray._process_state import undisturbed
 from token_xray._settings import Changes, replay_arguments
 
@@ -59,18 +59,6 @@ class _StopAfterOneUpdate(transformers.TrainerCallback):
         raise _UpdateDone
 
 
-def base_model(model: Any) -> Any:
-    """The transformers model inside any PEFT, compile or data-parallel wrapper."""
-    while not isinstance(model, transformers.PreTrainedModel):
-        inner = [getattr(model, name, None) for name in ("_orig_mod", "module")]
-        if hasattr(model, "get_base_model"):
-            inner.append(model.get_base_model())
-        if all(wrapped is None for wrapped in inner):
-            break
-        model = next(wrapped for wrapped in inner if wrapped is not None)
-    return model
-
-
 def detached(trainer: Any, value: Any, replacements: dict[int, Any] | None = None) -> Any:
     """A deep copy of an attribute, so that a stateful one stays as it was in the original."""
     large = (transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase)
@@ -82,56 +70,6 @@ def detached(trainer: Any, value: Any, replacements: dict[int, Any] | None = Non
     except Exception:
         # It holds a lock or an open file.
         return value
-
-
-def _with_adapters(operation: str, original: Any, model: Any) -> Any:
-    config = getattr(original, "active_peft_config", None)
-    if config is None:
-        return model
-    if config.is_prompt_learning:
-        raise ValueError(
-            f"{operation}: PEFT's {type(config).__name__} adds virtual tokens, which have no ids "
-            "to trace. Check the trainer without it."
-        )
-    import peft
-
-    config = copy.deepcopy(config)
-    # These name tokens, layers and files of the full model, or copy what the probe has planted.
-    for name in ("modules_to_save", "trainable_token_indices", "layers_to_transform"):
-        setattr(config, name, None)
-    config.layers_pattern = config.layer_replication = config.base_model_name_or_path = None
-    config.init_lora_weights, config.ensure_weight_tying = True, False
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    adapted = peft.get_peft_model(model, config)
-    for parameter in trainable:
-        parameter.requires_grad_(True)
-    return adapted
-
-
-def _copy_model_patches(original: Any, model: Any, changes: Changes) -> None:
-    """Carries over what was set on the user's model object, and not on its class."""
-    if original.is_gradient_checkpointing and not model.is_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.config.use_cache = getattr(original.config, "use_cache", False)
-    patches = dict(vars(original))
-    if "_original_forward" in patches:
-        patches["forward"] = patches.pop("_original_forward")
-    for name, value in patches.items():
-        if isinstance(value, types.MethodType) and value.__self__ is original:
-            library_made_it = value.__func__.__code__ is getattr(
-                getattr(vars(model).get(name), "__func__", None), "__code__", None
-            )
-            if not library_made_it:
-                vars(model)[name] = types.MethodType(value.__func__, model)
-        elif name in ("loss_type", "accepts_loss_kwargs") or (
-            isinstance(value, types.FunctionType | functools.partial)
-        ):
-            vars(model)[name] = value
-        elif name not in vars(model) and isinstance(value, int | float) and name[0] != "_":
-            if not name.startswith("is_"):
-                vars(model)[name] = value
-    if original._forward_hooks or original._forward_pre_hooks:
-        changes.add("Left out the hooks on the model", "whatever those hooks do")
 
 
 def _construct(
@@ -182,6 +120,11 @@ def _copy_attributes(trainer: Any, new: Any, built: set[str], same_class: bool) 
         if name in _FROM_MODEL_CLASS and not same_class:
             continue
         vars(new)[name] = detached(trainer, value, replacements)
+        if "vocab" in name and type(value) is int:
+            vars(new)[name] = base_model(new.model).config.get_text_config().vocab_size
+    for name, value in vars(trainer.accelerator).items():
+        if isinstance(value, types.FunctionType | types.MethodType):
+            vars(new.accelerator)[name] = detached(trainer, value, replacements)
 
 
 def _list_parts_left_out(trainer: Any, changes: Changes) -> None:
@@ -262,14 +205,23 @@ def rebuilt(
     with _one_at_a_time, undisturbed(), tempfile.TemporaryDirectory() as folder:
         original = base_model(trainer.model)
         same_class = type(original) is type(model)
-        adapted = _with_adapters(operation, trainer.model, model) if same_class else model
+        adapted = with_adapters(operation, trainer.model, model) if same_class else model
+        transformers.logging.set_verbosity_error()
         try:
+            # Accelerate divides the loss by this. Building an Accelerator overwrites it for all.
+            divisor = trainer.accelerator.gradient_accumulation_steps
             args = replay_arguments(trainer.args, folder, changes)
             dataset = _dataset_like(trainer.train_dataset, rows)
             new, built = _construct(trainer, adapted, args, dataset, prepare)
             _copy_attributes(trainer, new, built, same_class)
+            if new.accelerator.gradient_accumulation_steps != divisor:
+                new.accelerator.gradient_accumulation_steps = divisor
+                changes.notes.append(
+                    f"The accelerator's gradient_accumulation_steps became {divisor} after the "
+                    "trainer was built. All Accelerators of a process share that value."
+                )
             if same_class:
-                _copy_model_patches(original, model, changes)
+                copy_patches(original, model, changes)
             else:
                 changes.add(f"Replaced {type(original).__name__}", "that model's own code")
         except Exception as error:

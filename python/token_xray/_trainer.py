@@ -10,9 +10,10 @@ import torch
 import transformers
 
 from token_xray._mirror import Mirroring, batch_checker
+from token_xray._model_copy import base_model
 from token_xray._options import Options
 from token_xray._process_state import undisturbed
-from token_xray._replay import base_model, rebuilt, train_one_update
+from token_xray._replay import rebuilt, train_one_update
 from token_xray._report import Report
 from token_xray._settings import Changes
 from token_xray._trial import Trial
@@ -63,6 +64,8 @@ def trainer_options(trainer: Any, changes: Changes, given: dict[str, Any]) -> Op
         if dtype == torch.float16:
             changes.add("Changed the weights from float16 to float32", "underflow in float16")
         options = replace(options, dtype=dtype if dtype == torch.bfloat16 else torch.float32)
+    if getattr(trainer.args, "loss_type", None) == "dft":
+        changes.notes.append("loss_type='dft' is meant to weigh each token by its probability.")
     if "label_smoothing" not in given:
         options = replace(options, label_smoothing=trainer.args.label_smoothing_factor)
     return replace(options, device=trainer.args.device) if trainer.args.world_size > 1 else options

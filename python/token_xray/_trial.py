@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 _HALF_TYPES = {torch.float16, torch.bfloat16}
 # Tokens of each forward pass that are searched for noise.
 _NOISE_SAMPLE = 256
+_FULL_MODEL_TOKENS = 2048
 
 
 @dataclass
@@ -72,7 +73,8 @@ class Trial(Watcher):
             if make_probe is not None:
                 self.probe = make_probe(self.planted)
             elif options.config is None:
-                self.probe = llama_probe(self.planted, stored, options.device)
+                long = sum(self.batch.layout.lengths) > _FULL_MODEL_TOKENS
+                self.probe = llama_probe(self.planted, stored, options.device, skip_layer=long)
             else:
                 self.probe = own_probe(
                     operation, options.config, self.planted, stored, options.device
@@ -92,7 +94,10 @@ class Trial(Watcher):
         self._may_be_float16 = torch.float16 in (stored, computed)
         # transformers computes its norms and its loss in float32.
         self._types = {torch.float32, stored, computed}
-        self._noisy = False
+        self._noisy = self._stepped = False
+        # Whether this update was clipped hard enough to change a gradient that is not shrunk, and
+        # whether a backward pass followed that.
+        self._would_clip = self._clipped_early = False
         self._clipped: dict[int, float] = {}
         self._kept: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         self._thread = threading.get_ident()
@@ -140,12 +145,18 @@ class Trial(Watcher):
             if id(table) in self._clipped:
                 factor = self._clipped[id(table)]
                 reading.notes += [f"Clipping scaled the gradient by {factor:.3g}; this was undone."]
+        if self._clipped_early:
+            reading.findings += [_troubles.clipped_early()]
         return Update(reading, list(self.passes))
 
     def result(self) -> Update:
         """The reading of a step that should have made one update, or only a gradient."""
         if not self.updates:
-            return self.read_now()
+            update = self.read_now()
+            if self._stepped:
+                trouble = _core.trouble.frozen_embedding()
+                update.reading = _core.without_reading(self.read(None, None), trouble)
+            return update
         reading = _core.as_one_update([update.reading for update in self.updates])
         if self.unapplied:
             reading.findings += [_core.trouble.gradient_never_applied()]
@@ -160,9 +171,11 @@ class Trial(Watcher):
         ours = set(map(id, self.model.parameters()))
         held = [parameter for parameter in held_by(optimizer) if id(parameter) in ours]
         self._kept[id(optimizer)] = [(parameter, parameter.detach().clone()) for parameter in held]
+        self._stepped |= bool(held)
         if any(parameter is self.probe.table.weight for parameter in held):
             self.updates.append(self.read_now(optimizer))
-            self.passes, self.unapplied = [], False
+            self.passes = []
+            self.unapplied = self._would_clip = self._clipped_early = False
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         with torch.no_grad():
@@ -175,6 +188,7 @@ class Trial(Watcher):
 
     def on_clip(self, parameters: list[torch.Tensor], max_norm: float, norm: Any) -> None:
         ours = {id(weight) for weight in self._weights()[:2]} & set(map(id, parameters))
+        self._would_clip |= bool(ours) and float(norm) * self.planted.shrink > max_norm
         # The factor of torch.nn.utils.clip_grad_norm_, in the type that it is computed in.
         if ours and 0 < (factor := float(max_norm / (norm + 1e-6))) < 1:
             for key in ours:
@@ -216,12 +230,18 @@ class Trial(Watcher):
         planted = {norm: embedding, head: embedding * gain / self.planted.shrink}
 
         def saw_ids(module: Any, args: tuple[torch.Tensor, ...]) -> None:
-            if module is table and args and torch.is_grad_enabled():
-                self.passes.append(args[0].flatten().tolist())
+            if module is not table or not args:
+                return
+            ids = args[0].flatten().tolist()
+            if max(ids, default=0) >= self.batch.vocab:
+                raise ValueError(_troubles.foreign_id(max(ids), self.batch.vocab))
+            if torch.is_grad_enabled():
+                self.passes.append(ids)
 
         def saw_backward(gradient: torch.Tensor) -> None:
             self.unapplied = True
             self._clipped.clear()
+            self._clipped_early |= self._would_clip
 
         def saw_hidden(module: Any, args: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
             if module not in planted or not args or not output.requires_grad:

@@ -26,3 +26,20 @@ def undeclared_float16() -> _core.Cause:
         "the step ran in float16, where the gradient of a probe made for another type underflows.",
         "pass dtype=torch.float16 or autocast=torch.float16.",
     )
+
+
+def clipped_early() -> _core.Cause:
+    return _core.Cause(
+        "clipped-early",
+        "the step clipped the gradient and then ran backward again, so whenever clipping is active "
+        "the earlier micro-batches lose weight.",
+        "clip once, after the last micro-batch.",
+    )
+
+
+def foreign_id(largest: int, vocab: int) -> str:
+    return (
+        f"token_xray: the step gave the probe id {largest}, but its ids are 0 to {vocab - 1}. Feed "
+        f"it the given sequences, padded with id {_core.PAD_ID}. For a Trainer with a real "
+        "tokenizer, call xray_trainer."
+    )

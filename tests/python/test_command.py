@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import venv
 
 import pytest
+from token_xray import xray
 
 
 def run(*arguments):
@@ -81,3 +83,48 @@ def test_the_module_refuses_bad_input_before_it_runs_anything(tmp_path):
         result = module(*arguments)
         assert result.returncode == 2
         assert result.stderr.startswith("token-xray: ")
+
+
+def test_without_an_interpreter_one_line_says_how_to_include_the_trainers():
+    result = run("token-xray", "report", "--only", "mean-of-means")
+    assert sum("--python" in line for line in result.stderr.splitlines()) == 1
+
+
+def test_a_missing_interpreter_is_refused_before_any_scenario_runs(tmp_path):
+    result = run("token-xray", "export", tmp_path / "out.json", "--python", tmp_path / "python")
+    assert result.returncode == 2
+    assert len(result.stderr.splitlines()) == 1
+    assert not (tmp_path / "out.json").exists()
+
+
+def test_panels_of_both_languages_are_merged_with_their_versions(bare_python):
+    only = "[ms][ef][at][n-][-p][oa][fd][-d][me][ed]*"  # mean-of-means and sft-padded
+    result = run("token-xray", "report", "--json", "--only", only, "--python", bare_python)
+    export = json.loads(result.stdout)
+    verdicts = {panel["id"]: panel["verdict"] for panel in export["aggregation"]["panels"]}
+    assert verdicts == {"mean-of-means": "fail", "sft-padded": "skipped"}
+    assert {"libtorch", "python", "token-xray"} <= set(export["versions"])
+
+
+@pytest.mark.parametrize("scenario", ["mean-of-means", "count-before-shift"])
+def test_python_and_cpp_agree_on_the_same_loop(scenario, collate, mean_of_means):
+    def count_before_shift(model, sequences):
+        for i in range(0, 8, 2):
+            model(**collate(sequences[i : i + 2]), num_items_in_batch=56).loss.backward()
+
+    def without_gap(text):
+        """transformers rounds to float32, where the C++ probe keeps float64."""
+        return re.sub(r"within \d\S*|exactly", "", text)
+
+    printed = run("token-xray", "report", "--json", "--only", scenario).stdout
+    (cpp,) = json.loads(printed)["aggregation"]["panels"]
+    report = xray(
+        mean_of_means if scenario == "mean-of-means" else count_before_shift, cpp["lengths"]
+    )
+    verdict = report.check_token_mean()
+    assert report.normalized == [pytest.approx(row, rel=1e-6) for row in cpp["measured"]]
+    assert report.split == cpp["split"]
+    assert verdict.max_deviation == pytest.approx(cpp["maxDeviation"], abs=1e-6)
+    assert [(c.id, without_gap(c.text), c.fix) for c in verdict.causes] == [
+        (c["id"], without_gap(c["text"]), c["fix"]) for c in cpp["causes"]
+    ]

@@ -34,7 +34,7 @@ def test_5_9_counts_first_labels_and_loses_the_count_in_two_losses(side_environm
     found = panels("export", tmp_path / "out.json", "--only", "trainer-*", "--python", python)
     for name in ("trainer-one-batch", "trainer-accumulation"):
         assert found[name]["versions"]["transformers"] == "5.9.0"
-        assert found[name]["causes"][0]["id"] == "count-rows"
+        assert found[name]["causes"][0]["id"] == "count-before-shift"
         assert found[name]["measured"] == [
             pytest.approx([48 / 56] * (n - 1), 1e-5) for n in LENGTHS
         ]

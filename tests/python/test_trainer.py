@@ -25,7 +25,9 @@ TEMPLATE = (
 def make_tokenizer(**settings):
     """Its special ids are Qwen's."""
     vocab = {f"w{i}": 1000 + i for i in range(50)} | {"user": 872, "assistant": 77091}
-    backend = Tokenizer(models.WordLevel(vocab | {"<pad>": PAD, "<start>": START, "<end>": EOS}, "w0"))
+    backend = Tokenizer(
+        models.WordLevel(vocab | {"<pad>": PAD, "<start>": START, "<end>": EOS}, "w0")
+    )
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     defaults = {"pad_token": "<pad>", "eos_token": "<end>", "bos_token": "<start>"}
     return transformers.PreTrainedTokenizerFast(
@@ -161,6 +163,32 @@ def test_replays_what_was_set_after_construction():
     assert cause(xray_trainer(trainer)) == "microbatch-mean"
 
 
+def test_replays_an_accelerator_that_divides_again():
+    trainer = make_trainer()
+    trainer.accelerator.gradient_accumulation_steps = 4
+    assert xray_trainer(trainer).check_token_mean().scale == pytest.approx(1 / 4)
+    assert trainer.accelerator.gradient_accumulation_steps == 4
+
+
+def test_a_stored_vocabulary_size_becomes_the_probes():
+    class Flattens(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs.pop("labels")[:, 1:].flatten()
+            logits = model(**inputs).logits[:, :-1].reshape(-1, self.vocab_size)
+            return F.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
+
+    trainer = make_trainer(Flattens)
+    trainer.vocab_size = trainer.model.config.vocab_size
+    xray_trainer(trainer).assert_token_mean()
+
+
+def test_a_hook_inside_the_model_is_listed_as_unchecked():
+    trainer = make_trainer()
+    assert "hooks" not in str(xray_trainer(trainer))
+    trainer.model.lm_head.register_forward_hook(lambda module, args, logits: 2 * logits)
+    assert "hooks or replaced code on lm_head" in str(xray_trainer(trainer))
+
+
 def test_replays_a_patch_on_the_model():
     trainer = make_trainer()
     standard = trainer.model.loss_function
@@ -269,6 +297,9 @@ def test_a_collator_that_adds_bos_and_eos(collate):
 
 def test_a_trainer_without_a_dataset_or_with_a_stream():
     xray_trainer(make_trainer(train_dataset=None)).assert_token_mean()
+    bare = Trainer(make_model(), transformers.TrainingArguments("out", **SIZES))
+    assert len(set(xray_trainer(bare).targets)) > 1
+    xray_trainer(bare).assert_token_mean()
     stream = datasets.Dataset.from_list(make_rows() * 3).to_iterable_dataset()
     trainer = make_trainer(settings={"max_steps": 9}, train_dataset=stream)
     assert xray_trainer(trainer, "dataset").assert_token_mean().passed
@@ -405,3 +436,19 @@ class OwnData(Trainer):
 def test_bad_input_is_named(make, arguments, error, words):
     with pytest.raises(error, match=re.escape(words)):
         xray_trainer(make(), **arguments)
+
+
+def test_gpt2_reads_as_an_ordinary_model_trains(collate):
+    """The Trainer counts GPT-2's labels before the shift, so 48 targets are divided by 56."""
+    dropouts = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    config = transformers.GPT2Config(vocab_size=64, n_embd=8, n_layer=1, n_head=1, **dropouts)
+    model, rows = transformers.GPT2LMHeadModel(config), [list(range(3, 3 + n)) for n in LENGTHS]
+    sgd = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "save_strategy": "no"}
+    args = transformers.TrainingArguments("out", max_steps=1, **sgd, **SIZES)
+    trainer = Trainer(model, args, collate, rows)
+    assert xray_trainer(trainer, "dataset").check_token_mean().scale == pytest.approx(48 / 56)
+
+    before = model.lm_head.weight.detach().clone()
+    (gradient,) = torch.autograd.grad(model(**collate(rows)).loss, model.lm_head.weight)
+    trainer.train()
+    torch.testing.assert_close(before - model.lm_head.weight, gradient * 48 / 56)

@@ -134,6 +134,50 @@ def test_active_clipping_is_undone(factor, passes, token_mean):
     assert "Clipping" in report.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("limit", "want"), [(0.1, ("fail", "clipped-early")), (1e9, ("pass", None))]
+)
+def test_clipping_inside_accumulation_fails_if_it_can_be_active(limit, want, collate):
+    def step(model, sequences):
+        for half in (sequences[:4], sequences[4:]):
+            model(**collate(half), num_items_in_batch=48).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
+
+    assert cause(xray(step, LENGTHS)) == want
+
+
+def test_an_optimizer_without_the_embedding_gives_no_reading(token_mean):
+    def step(model, sequences):
+        token_mean(model, sequences)
+        optimizer = torch.optim.SGD(model.lm_head.parameters(), lr=1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert cause(xray(step)) == ("no reading", "frozen-embedding")
+
+
+def test_a_long_batch_skips_the_idle_layer_and_reads_the_same(mean_of_means):
+    def measure(train_layer):
+        calls = []
+
+        def step(model, sequences):
+            layer = model.model.layers[0]
+            layer.self_attn.q_proj.requires_grad_(train_layer)
+            layer.register_forward_hook(lambda *_: calls.append(1))
+            mean_of_means(model, sequences)
+
+        return xray(step, [700, 900, 300, 200]).weights, len(calls)
+
+    (fast, skipped), (full, ran) = measure(False), measure(True)
+    assert (skipped, ran) == (0, 2)
+    assert fast == full
+
+
+def test_an_id_outside_the_probe_is_named(token_mean):
+    with pytest.raises(ValueError, match=r"id 151643.*xray_trainer"):
+        xray(lambda model, sequences: token_mean(model, [[*s, 151643] for s in sequences]))
+
+
 def _two_updates(token_mean, last_step=True):
     def loop(model, sequences):
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)

@@ -1,5 +1,6 @@
-"""token_xray: the default batch, a Trainer replay and 100,000 tokens, all after imports."""
+"""token_xray: the default batch, a Trainer replay and long batches, all after imports."""
 
+import itertools
 import resource
 import statistics
 import tempfile
@@ -22,6 +23,35 @@ def step(model: Any, sequences: list[list[int]]) -> None:
     targets = sum(len(s) - 1 for s in sequences)
     for i in range(0, len(sequences), 2):
         model(**collate(sequences[i : i + 2]), num_items_in_batch=targets).loss.backward()
+
+
+def one_id_per_token(lengths: list[int]) -> torch.Tensor:
+    """The weights by the plain method: a random LLaMA with a row of its own for every token.
+
+    A second pass gives each token's gradient at weight 1, and the step's is projected onto that.
+    Attention's output is zero, so that a row's gradient comes from its own target alone.
+    """
+    ends = list(itertools.accumulate(lengths, initial=1))
+    sequences = [list(range(begin, end)) for begin, end in itertools.pairwise(ends)]
+    config = transformers.LlamaConfig(
+        vocab_size=ends[-1],
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+    )
+    model = transformers.LlamaForCausalLM(config).double()
+    for layer in model.model.layers:
+        torch.nn.init.zeros_(layer.self_attn.o_proj.weight)
+    table = model.get_input_embeddings().weight
+    step(model, sequences)
+    measured = table.grad
+    model.zero_grad()
+    for ids in sequences:
+        model(**collate([ids]), num_items_in_batch=1).loss.backward()
+    inputs = [i for ids in sequences for i in ids[:-1]]
+    unit = table.grad[inputs]
+    return (measured[inputs] * unit).sum(-1) / unit.square().sum(-1)
 
 
 def seconds(work: Callable[[], object], repeats: int) -> float:
@@ -57,6 +87,15 @@ def main() -> None:
         trainer = transformers.Trainer(model, args, collate, [list(range(500, 600))] * 8)
         replay = seconds(lambda: xray_trainer(trainer).assert_token_mean(), 1)
     show("first replay of a Trainer with a 7B LLaMA", replay, "s", "under 2")
+
+    lengths = [400, 1200, 600, 1050] * 4
+    ours = seconds(lambda: xray(step, lengths).assert_token_mean(), 3)
+    weights = []
+    plain = seconds(lambda: weights.append(one_id_per_token(lengths)), 1)
+    assert (weights[0] * len(weights[0]) - 1).abs().max() < 1e-4
+    show("13,000 tokens in 16 sequences", ours, "s", "none")
+    show("the same with one id per token", plain, "s", "none")
+    show("speed-up", plain / ours, "times", "at least 30")
 
 
 if __name__ == "__main__":

@@ -52,7 +52,12 @@ def _scaled(weights: list[list[float]], factor: float) -> list[list[float]]:
     return [[w * factor for w in row] for row in weights]
 
 
-def _judged(report: Any, first_labels: int = len(LENGTHS), local_mean: bool = False) -> _core.Panel:
+def _counts_first_labels(report: Any) -> _core.Panel:
+    weights = _core.fixed_denominator(report.targets, sum(report.lengths))
+    return token_mean_panel(report, "count-before-shift", weights)
+
+
+def _judged(report: Any, first_labels: bool = True, local_mean: bool = False) -> _core.Panel:
     """A token mean is expected, except from the two old releases whose faults are known.
 
     `local_mean` says that the loss is one that did not take the update's count in 5.9.
@@ -65,9 +70,7 @@ def _judged(report: Any, first_labels: int = len(LENGTHS), local_mean: bool = Fa
         if _release_is("5.9") and local_mean:
             return token_mean_panel(report, "microbatch-sum", _scaled(means, passes))
     if _release_is("5.9") and first_labels:
-        counted = sum(report.targets) + first_labels
-        weights = _core.fixed_denominator(report.targets, counted)
-        return token_mean_panel(report, "count-rows", weights)
+        return _counts_first_labels(report)
     return token_mean_panel(report)
 
 
@@ -85,7 +88,7 @@ def _shuffled() -> _core.Panel:
 
 def _left_padding() -> _core.Panel:
     step = _Step(padding_side="left", labels=lambda ids: [-100, *ids[1:]])
-    return _judged(token_xray.xray(step, LENGTHS), first_labels=0)
+    return _judged(token_xray.xray(step, LENGTHS), first_labels=False)
 
 
 def _left_padding_with_own_collator() -> _core.Panel:
@@ -137,6 +140,14 @@ def _mamba() -> _core.Panel:
     return _judged(token_xray.xray(_Step(), LENGTHS, config=MambaConfig()), local_mean=True)
 
 
+def _gpt2() -> _core.Panel:
+    from transformers import GPT2Config
+
+    report = token_xray.xray(_Step(), LENGTHS, config=GPT2Config())
+    # The Trainer counts shifted labels only if the class's name says that it is a causal LM.
+    return _counts_first_labels(report) if _release_is("5.27") else _judged(report)
+
+
 SCENARIOS = [
     Scenario(f"trainer-{name}", f"Trainer, {title}", measure, ("accelerate",), faults)
     for name, title, measure, faults in (
@@ -154,5 +165,6 @@ SCENARIOS = [
         ("pad-is-eos", "pad = EOS, its own collator", _pad_is_eos, (13,)),
         ("logged-loss", "the logged loss is the objective", _logged_loss, ()),
         ("mamba", "Mamba with accumulation", _mamba, (6,)),
+        ("gpt2", "GPT-2 with accumulation", _gpt2, (5,)),
     )
 ]
