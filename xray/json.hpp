@@ -11,6 +11,16 @@ namespace xray {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cause, id, text, fix)
 
+inline void to_json(nlohmann::json& json, const Rival& rival) {
+  json = {{"cause", rival.cause}, {"weights", rival.weights}};
+}
+
+inline void to_json(nlohmann::json& json, const Objective& objective) {
+  json = {{"description", objective.description},
+          {"weights", objective.weights},
+          {"rivals", objective.rivals}};
+}
+
 inline void to_json(nlohmann::json& json, const UnintendedTarget& target) {
   json = {{"kind", target.kind},     {"sequence", target.sequence}, {"position", target.position},
           {"places", target.places}, {"inputId", target.input_id},  {"targetId", target.target_id},

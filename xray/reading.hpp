@@ -61,6 +61,8 @@ struct Reading {
   std::vector<Rival> rivals;
   /// The weights are known only up to a positive common factor, so their shape alone is judged.
   bool shape_only = false;
+  /// What the batch was made for, if not a token mean. The page holds a saved report against it.
+  std::optional<Objective> objective;
 
   Split split;
   /// Positions in each forward pass of `split`, padding included, rank after rank.

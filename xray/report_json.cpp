@@ -25,6 +25,14 @@ Weights weights_from(const Json& json) {
   return weights;
 }
 
+std::vector<Rival> rivals_from(const Json& json) {
+  std::vector<Rival> rivals;
+  for (const Json& rival : json) {
+    rivals.push_back({rival.at("cause"), weights_from(rival.at("weights"))});
+  }
+  return rivals;
+}
+
 Reading reading_from(const Json& json) {
   Reading reading;
   json.at("lengths").get_to(reading.lengths);
@@ -56,8 +64,10 @@ Reading reading_from(const Json& json) {
   json.at("tolerance").get_to(reading.tolerance);
   if (!json.at("noReading").is_null()) reading.no_reading = json.at("noReading").get<Cause>();
   json.at("findings").get_to(reading.findings);
-  for (const Json& rival : json.at("rivals")) {
-    reading.rivals.push_back({rival.at("cause"), weights_from(rival.at("weights"))});
+  reading.rivals = rivals_from(json.at("rivals"));
+  if (const auto saved = json.find("objective"); saved != json.end()) {
+    reading.objective.emplace(weights_from(saved->at("weights")), saved->at("description"));
+    reading.objective->rivals = rivals_from(saved->at("rivals"));
   }
   json.at("shapeOnly").get_to(reading.shape_only);
   json.at("split").get_to(reading.split);
@@ -119,10 +129,6 @@ std::string Report::to_json() const {
   for (const auto& [kind, total] : reading.strays) {
     totals[kind] = {{"places", total.places}, {"weight", total.weight}};
   }
-  Json rivals = Json::array();
-  for (const Rival& rival : reading.rivals) {
-    rivals.push_back({{"cause", rival.cause}, {"weights", rival.weights}});
-  }
   Json json = {{"format", kFormat},
                {"schemaVersion", kVersion},
                {"versions", reading.versions},
@@ -142,13 +148,14 @@ std::string Report::to_json() const {
                {"tolerance", reading.tolerance},
                {"noReading", reading.no_reading ? Json(*reading.no_reading) : Json()},
                {"findings", reading.findings},
-               {"rivals", rivals},
+               {"rivals", reading.rivals},
                {"shapeOnly", reading.shape_only},
                {"split", reading.split},
                {"passPositions", reading.pass_positions},
                {"blindSpots", reading.blind_spots},
                {"notes", reading.notes}};
   json["weights"] = reading.weights;
+  if (reading.objective) json["objective"] = *reading.objective;
   return detail::dump(json) + "\n";
 }
 

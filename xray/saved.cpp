@@ -11,18 +11,19 @@ namespace {
 using Json = nlohmann::json;
 
 Panel judged(const Report& report, const std::optional<std::string>& objective) {
-  if (objective == "sequence-mean") return weight_panel(report, sequence_mean_objective(report));
-  if (objective == "pure-rescaling") {
-    return weight_panel(report, rescaling_objective(report), check_pure_rescaling(report));
-  }
-  require(objective.value_or("token-mean") == "token-mean",
-          "the objective must be token-mean, sequence-mean or pure-rescaling, but is '",
-          objective.value_or(""), "'.");
-  Objective intended = token_mean_objective(report);
   if (!objective) {
-    intended.description += " (assumed, as a saved report holds no objective; see --objective)";
+    if (report.reading().objective) return weight_panel(report, *report.reading().objective);
+    Objective assumed = token_mean_objective(report);
+    assumed.description +=
+        " (assumed: this report names no objective; --objective chooses another)";
+    return weight_panel(report, assumed);
   }
-  return weight_panel(report, intended);
+  if (objective == "token-mean") return weight_panel(report, token_mean_objective(report));
+  if (objective == "sequence-mean") return weight_panel(report, sequence_mean_objective(report));
+  require(objective == "pure-rescaling",
+          "the objective must be token-mean, sequence-mean or pure-rescaling, but is '", *objective,
+          "'.");
+  return weight_panel(report, rescaling_objective(report), check_pure_rescaling(report));
 }
 
 std::string export_of(Panel panel, const std::string& title) {

@@ -8,8 +8,9 @@
 namespace xray::detail {
 
 /// Checks an export, or judges a saved report and makes it an export of one panel with this title.
-/// A report of weights holds no objective, so `objective` names one: "token-mean" (the default),
-/// "sequence-mean" or "pure-rescaling". Throws std::invalid_argument for bad input.
+/// A report of weights is held against `objective` ("token-mean", "sequence-mean" or
+/// "pure-rescaling"), or else its own, or else the token mean. Bad input throws
+/// std::invalid_argument.
 std::string saved_as_export(std::string_view json, const std::string& title = "report",
                             const std::optional<std::string>& objective = {});
 

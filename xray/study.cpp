@@ -95,6 +95,7 @@ Measured Study::judge(Reading reading, std::optional<Precision> log_probs) const
     task_->vary(log_probs_, split, search);
     intended.rivals = search.rivals();
   }
+  reading.objective = intended;
   return {make_report(std::move(reading)), std::move(intended)};
 }
 
