@@ -4,7 +4,6 @@
 
 #include "intended/rows.hpp"
 #include "token_xray/preference.hpp"
-#include "token_xray/presets.hpp"
 
 namespace xray::detail {
 namespace {
@@ -40,23 +39,10 @@ std::pair<Weights, Weights> dpo_sigmoid(const std::vector<int>& chosen_lens,
   return {chosen, rejected};
 }
 
-std::vector<double> group_advantages(const std::vector<double>& rewards, bool scale, double eps) {
-  using Scale = intended::Advantage::Scale;
-  return intended::advantages({.scale = scale ? Scale::group : Scale::none, .epsilon = eps},
-                              rewards);
-}
-
 std::pair<std::vector<double>, Weights> group_policy_gradient(
-    const std::vector<int>& lengths, const std::vector<double>& rewards,
-    const std::string& loss_type, const std::optional<Weights>& ratios, double epsilon_low,
-    std::optional<double> epsilon_high, std::optional<int> max_completion_length,
-    bool scale_rewards) {
+    const intended::PolicyGradient& objective, const std::vector<int>& lengths,
+    const std::vector<double>& rewards, const std::optional<Weights>& ratios) {
   constexpr std::string_view kOperation = "group_policy_gradient";
-  const auto objective = intended::trl_grpo({.loss_type = loss_type,
-                                             .scale_rewards = scale_rewards ? "group" : "none",
-                                             .epsilon = epsilon_low,
-                                             .epsilon_high = epsilon_high,
-                                             .max_completion_length = max_completion_length});
   intended::Rollouts rollouts{.rewards = rewards};
   for (const int length : lengths) rollouts.old_log_probs.push_back(zeros(kOperation, length));
   rollouts.log_probs = ratios.value_or(rollouts.old_log_probs);

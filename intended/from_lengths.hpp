@@ -2,11 +2,10 @@
 #pragma once
 
 #include <optional>
-#include <string>
 #include <utility>
 #include <vector>
 
-#include "token_xray/intended.hpp"
+#include "token_xray/policy_gradient.hpp"
 
 namespace xray::detail {
 
@@ -15,13 +14,9 @@ std::pair<Weights, Weights> dpo_sigmoid(const std::vector<int>& chosen_lens,
                                         const std::vector<int>& rejected_lens,
                                         const std::vector<double>& deltas, double beta);
 
-std::vector<double> group_advantages(const std::vector<double>& rewards, bool scale, double eps);
-
 /// The advantages and the weights of one group in one micro-batch. No ratios: on policy.
 std::pair<std::vector<double>, Weights> group_policy_gradient(
-    const std::vector<int>& lengths, const std::vector<double>& rewards,
-    const std::string& loss_type, const std::optional<Weights>& ratios, double epsilon_low,
-    std::optional<double> epsilon_high, std::optional<int> max_completion_length,
-    bool scale_rewards);
+    const intended::PolicyGradient& objective, const std::vector<int>& lengths,
+    const std::vector<double>& rewards, const std::optional<Weights>& ratios);
 
 }  // namespace xray::detail

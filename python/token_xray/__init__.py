@@ -9,16 +9,26 @@ __version__: str = _core.version()
 
 if TYPE_CHECKING:
     from token_xray import intended as intended
+    from token_xray._batches import completions as completions
+    from token_xray._batches import preference_pairs as preference_pairs
+    from token_xray._batches import rollout_groups as rollout_groups
+    from token_xray._batches import unpaired_preferences as unpaired_preferences
     from token_xray._measure import xray as xray
     from token_xray._measure import xray_updates as xray_updates
     from token_xray._report import Report as Report
+    from token_xray._samples import xray_samples as xray_samples
     from token_xray._trainer import xray_trainer as xray_trainer
 
 # Each name's module is imported on first use, so that the closed forms need no torch.
 _HOMES = {
     "Report": "_report",
+    "completions": "_batches",
     "intended": "intended",
+    "preference_pairs": "_batches",
+    "rollout_groups": "_batches",
+    "unpaired_preferences": "_batches",
     "xray": "_measure",
+    "xray_samples": "_samples",
     "xray_trainer": "_trainer",
     "xray_updates": "_measure",
 }

@@ -11,7 +11,7 @@ import re
 import tempfile
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -73,7 +73,12 @@ def detached(trainer: Any, value: Any, replacements: dict[int, Any] | None = Non
 
 
 def _construct(
-    trainer: Any, model: Any, args: Any, dataset: Any, prepare: Prepare | None
+    trainer: Any,
+    model: Any,
+    args: Any,
+    dataset: Any,
+    prepare: Prepare | None,
+    replaced: Collection[str],
 ) -> tuple[Any, set[str]]:
     library = next(
         cls
@@ -82,14 +87,15 @@ def _construct(
     )
     new = object.__new__(type(trainer))
     # The library's constructor may call overrides that need the user's attributes.
-    own = {n: detached(trainer, v) for n, v in vars(trainer).items() if not _MACHINERY.fullmatch(n)}
+    names = [n for n in vars(trainer) if not _MACHINERY.fullmatch(n) and n not in replaced]
+    own = {name: detached(trainer, vars(trainer)[name]) for name in names}
     vars(new).update({n: v for n, v in own.items() if not isinstance(v, types.MethodType)})
     new._send_telemetry = lambda: None
     offered = {
         "model": model,
         "args": args,
         "train_dataset": dataset,
-        "data_collator": own["data_collator"],
+        "data_collator": own.get("data_collator"),
         "processing_class": vars(trainer).get("processing_class"),
     }
     if prepare is not None:
@@ -104,7 +110,9 @@ def _construct(
     return new, built
 
 
-def _copy_attributes(trainer: Any, new: Any, built: set[str], same_class: bool) -> None:
+def _copy_attributes(
+    trainer: Any, new: Any, built: set[str], same_class: bool, replaced: Collection[str]
+) -> None:
     modules = dict(base_model(new.model).named_modules())
     replacements = {
         id(module): modules[name]
@@ -115,7 +123,7 @@ def _copy_attributes(trainer: Any, new: Any, built: set[str], same_class: bool) 
     replacements.pop(id(None), None)
     replacements[id(trainer)] = new
     for name, value in vars(trainer).items():
-        if name in built and _MACHINERY.fullmatch(name):
+        if name in replaced or (name in built and _MACHINERY.fullmatch(name)):
             continue
         if name in _FROM_MODEL_CLASS and not same_class:
             continue
@@ -200,8 +208,12 @@ def rebuilt(
     rows: list[Any],
     changes: Changes,
     prepare: Prepare | None = None,
+    replaced: Collection[str] = (),
 ) -> Iterator[Any]:
-    """A copy of the trainer with this model and these rows, valid inside the block."""
+    """A copy of the trainer with this model and these rows, valid inside the block.
+
+    The attributes named in `replaced` stay as the library's constructor sets them.
+    """
     with _one_at_a_time, undisturbed(), tempfile.TemporaryDirectory() as folder:
         original = base_model(trainer.model)
         same_class = type(original) is type(model)
@@ -212,8 +224,8 @@ def rebuilt(
             divisor = trainer.accelerator.gradient_accumulation_steps
             args = replay_arguments(trainer.args, folder, changes)
             dataset = _dataset_like(trainer.train_dataset, rows)
-            new, built = _construct(trainer, adapted, args, dataset, prepare)
-            _copy_attributes(trainer, new, built, same_class)
+            new, built = _construct(trainer, adapted, args, dataset, prepare, replaced)
+            _copy_attributes(trainer, new, built, same_class, replaced)
             if new.accelerator.gradient_accumulation_steps != divisor:
                 new.accelerator.gradient_accumulation_steps = divisor
                 changes.notes.append(

@@ -56,6 +56,11 @@ class Report:
         return Normalized(self._core.normalized)
 
     @property
+    def intended(self) -> Weights | None:
+        """The raw weights that a preference or RL objective asks for; None if there was none."""
+        return None if self._objective is None else self._objective.weights
+
+    @property
     def split(self) -> list[list[list[int]]]:
         """The sequences of each forward pass, by rank. Empty if they were not observed."""
         return self._core.split

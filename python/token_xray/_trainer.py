@@ -21,7 +21,7 @@ from token_xray._trial import Trial
 _OPERATION = "xray_trainer"
 _READ_FROM_ROWS = ("adds_bos", "adds_eos", "ends_with_eos", "bos_id", "eos_id", "boundary_targets")
 # TRL's trainers whose loss is no cross-entropy, and the functions that replay them.
-_OWN_REPLAYS: dict[str, str] = {}
+_OWN_REPLAYS = {"DPOTrainer": "_dpo.replay", "GRPOTrainer": "_grpo.replay"}
 
 
 def _own_replay(trainer: Any) -> Callable[..., Report] | None:
@@ -85,6 +85,10 @@ def xray_trainer(
     The rows have the form of the dataset's first ones. By default they are short and uneven;
     `lengths="dataset"` keeps their real lengths, and a list gives others. `config` replaces the
     architecture. `temperature`, `soft_cap`, `label_smoothing` and `z_loss` declare a custom loss.
+
+    A DPOTrainer or GRPOTrainer is given planted pairs or scripted completions, and `lengths` are
+    those of the completions. `report.assert_weights()` then checks the objective that its config
+    names, or another one that is given as `objective`.
     """
     __tracebackhide__ = True
     if not isinstance(trainer, transformers.Trainer):

@@ -1,21 +1,42 @@
 """Closed forms of the weights. This module needs neither torch nor transformers.
 
 The supervised forms take whole-sequence lengths, so a sequence has length − 1 targets, and return
-w·N: one row per sequence, with 1 everywhere under a token mean.
+w·N: one row per sequence, with 1 everywhere under a token mean. The preference and
+policy-gradient forms take completion lengths, and return raw weights.
 """
 
 from collections.abc import Callable, Sequence
 
 from token_xray import _core
 from token_xray._arguments import Normalized, Weights, integers
+from token_xray._objectives import (
+    dpo_sigmoid,
+    group_advantages,
+    group_policy_gradient,
+    kto,
+    policy_gradient,
+    preference,
+    trl_grpo,
+    trl_rloo,
+    verl,
+)
 
 __all__ = [
+    "dpo_sigmoid",
     "first_microbatch_only",
+    "group_advantages",
+    "group_policy_gradient",
+    "kto",
     "labels_equal_to_pad_masked",
     "mean_of_microbatch_means",
     "per_rank_mean",
+    "policy_gradient",
+    "preference",
     "sequence_mean",
     "token_mean",
+    "trl_grpo",
+    "trl_rloo",
+    "verl",
     "with_multiplicity",
 ]
 

@@ -187,7 +187,8 @@ TEST(PolicyGradient, RefusesBadInput) {
 
 TEST(FromLengths, GivesOneGroupsWeights) {
   const auto on = [](const Weights& ratios) {
-    return xray::detail::group_policy_gradient({2, 1}, {2, 0}, "grpo", ratios, 0.2, {}, {}, false);
+    return xray::detail::group_policy_gradient(
+        trl_grpo({.loss_type = "grpo", .scale_rewards = "none"}), {2, 1}, {2, 0}, ratios);
   };
   const auto [advantage, weights] = on({{1.1, 1.3}, {1.5}});
   expect_close({advantage}, {{1, -1}});

@@ -1,0 +1,72 @@
+// Batches of prompts and completions, and the judging of their readings.
+#include <nanobind/stl/pair.h>
+
+#include "python/src/binder.hpp"
+#include "xray/study.hpp"
+
+namespace xray::python {
+namespace {
+
+using namespace detail;
+
+void bind_builders(nb::module_& module) {
+  nb::class_<Completions>(module, "Completions")
+      .def(nb::init<>())
+      .def_rw("lengths", &Completions::lengths)
+      .def_rw("prompts", &Completions::prompts)
+      .def_rw("desirable", &Completions::desirable);
+  nb::class_<PreferencePairs>(module, "PreferencePairs")
+      .def(nb::init<>())
+      .def_rw("chosen", &PreferencePairs::chosen)
+      .def_rw("rejected", &PreferencePairs::rejected)
+      .def_rw("prompts", &PreferencePairs::prompts)
+      .def_rw("split", &PreferencePairs::split)
+      .def_rw("per_microbatch", &PreferencePairs::per_microbatch);
+  nb::class_<RolloutGroups>(module, "RolloutGroups")
+      .def(nb::init<>())
+      .def_rw("lengths", &RolloutGroups::lengths)
+      .def_rw("rewards", &RolloutGroups::rewards)
+      .def_rw("prompts", &RolloutGroups::prompts)
+      .def_rw("truncated", &RolloutGroups::truncated)
+      .def_rw("off_policy", &RolloutGroups::off_policy)
+      .def_rw("generation_size", &RolloutGroups::generation_size)
+      .def_rw("split", &RolloutGroups::split);
+  nb::class_<SampleBatch>(module, "SampleBatch")
+      .def("layout", [](const SampleBatch& batch, const DeclaredData& data) {
+        return batch.task()->layout(data);
+      });
+  module.def("completions", &completions);
+  module.def("unpaired_preferences", &unpaired_preferences);
+  module.def("preference_pairs", &preference_pairs);
+  module.def("rollout_groups", &rollout_groups);
+}
+
+const Binder binder(61, [](nb::module_& module) {
+  bind_builders(module);
+  nb::class_<Sample>(module, "Sample")
+      .def_ro("prompt", &Sample::prompt)
+      .def_ro("completion", &Sample::completion)
+      .def_ro("group", &Sample::group)
+      .def_ro("reward", &Sample::reward)
+      .def_ro("truncated", &Sample::truncated)
+      .def_ro("old_log_probs", &Sample::old_log_probs)
+      .def_ro("reference_log_probs", &Sample::reference_log_probs);
+  nb::class_<Study>(module, "Study")
+      .def("__init__",
+           [](Study* study, const SampleBatch& samples, const Batch& batch, const Planted& policy,
+              const TokenLoss& loss,
+              Precision type) { new (study) Study(samples.task(), batch, policy, loss, type); })
+      .def_prop_ro("samples", &Study::samples)
+      .def_prop_ro("reference", &Study::reference)
+      .def_prop_ro("old_policy", &Study::old_policy)
+      .def(
+          "judge",
+          [](const Study& study, const Reading& reading, std::optional<Precision> log_probs) {
+            auto [report, intended] = study.judge(reading, log_probs);
+            return std::pair{std::move(report), std::move(intended)};
+          },
+          nb::arg("reading"), nb::arg("log_probs").none());
+});
+
+}  // namespace
+}  // namespace xray::python
