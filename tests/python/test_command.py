@@ -106,7 +106,7 @@ def test_panels_of_both_languages_are_merged_with_their_versions(bare_python):
     assert {"libtorch", "python", "token-xray"} <= set(export["versions"])
 
 
-@pytest.mark.parametrize("scenario", ["mean-of-means", "count-before-shift"])
+@pytest.mark.parametrize("scenario", ["mean-of-means", "counted-before-shift"])
 def test_python_and_cpp_agree_on_the_same_loop(scenario, collate, mean_of_means):
     def count_before_shift(model, sequences):
         for i in range(0, 8, 2):

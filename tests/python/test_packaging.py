@@ -13,15 +13,15 @@ def test_an_sdist_builds_a_wheel_that_works_in_a_clean_environment(tmp_path):
         if name not in ("PYTHONPATH", "CMAKE_PREFIX_PATH")
     }
 
-    def run(*command, cwd=tmp_path, check=True):
+    def run(*command, check=True):
         return subprocess.run(
-            command, cwd=cwd, env=environment, check=check, stdout=subprocess.PIPE, text=True
+            command, cwd=tmp_path, env=environment, check=check, stdout=subprocess.PIPE, text=True
         ).stdout
 
-    make_sdist = "import sys, scikit_build_core.build as b; b.build_sdist(sys.argv[1])"
-    run(sys.executable, "-c", make_sdist, tmp_path, cwd=ROOT)
     run(sys.executable, "-m", "venv", "clean")
     python = tmp_path / "clean/bin/python"
+    run(python, "-m", "pip", "install", "build")
+    run(python, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT)
     # Without optimisation it compiles in half the time.
     unoptimised = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
     run(python, "-m", "pip", "install", "--no-cache-dir", unoptimised, *tmp_path.glob("*.tar.gz"))
