@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # With the stable ABI, one module serves every CPython from 3.12.
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
-nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS ${sources})
 token_xray_settings(_core)
 target_link_libraries(_core PRIVATE token_xray_core)
 

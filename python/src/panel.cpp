@@ -3,7 +3,9 @@
 #include <nanobind/stl/filesystem.h>
 
 #include "python/src/binder.hpp"
+#include "xray/exit_status.hpp"
 #include "xray/files.hpp"
+#include "xray/message.hpp"
 
 namespace xray::python {
 namespace {
@@ -40,6 +42,8 @@ const Binder binder(30, [](nb::module_& module) {
   module.def("export_json", &export_json);
   module.def("panels_from_json", &panels_from_json);
   module.def("panel_table", &panel_table);
+  module.def("cause_lines", &cause_lines);
+  module.def("exit_status", &exit_status);
   module.def("keep_panel", &keep_panel);
   module.def("write_file", &write_file);
   module.def("require_writable", &require_writable);

@@ -33,6 +33,7 @@ void bind_reading(nb::module_& module) {
       .def_ro("no_reading", &Reading::no_reading)
       .def_rw("findings", &Reading::findings)
       .def_rw("rivals", &Reading::rivals)
+      .def_rw("objective", &Reading::objective, nb::rv_policy::copy)
       .def_rw("shape_only", &Reading::shape_only)
       .def_rw("split", &Reading::split)
       .def_rw("pass_positions", &Reading::pass_positions)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from token_xray import __version__, _core
 from token_xray._scenarios import run, scenarios
 
-_AS_EXPECTED, _FINDING, _BAD_INPUT = 0, 1, 2
+_BAD_INPUT = 2
 
 
 def _panels(only: str) -> list[_core.Panel]:
@@ -54,22 +54,19 @@ def main() -> int:
         if arguments.out is not None:
             _core.require_writable(arguments.out)
         panels = _panels(arguments.only)
-        versions = {name: v for panel in panels for name, v in panel.versions.items()}
         if arguments.out is not None:
-            _core.write_file(arguments.out, _core.export_json(panels, versions))
+            _core.write_file(arguments.out, _core.export_json(panels, {}))
         elif arguments.json:
-            print(_core.export_json(panels, versions), end="")
+            print(_core.export_json(panels, {}), end="")
         else:
             colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
             print(_core.panel_table(panels, colour), end="")
+            if len(panels) == 1:
+                print(f"\n{panels[0].title}\n{_core.cause_lines(panels[0].causes)}", end="")
     except (ValueError, RuntimeError) as error:
         print(f"token-xray: {error}", file=sys.stderr)
         return _BAD_INPUT
-    surprises = {panel.verdict for panel in panels if panel.surprise}
-    if surprises - {"no reading"}:
-        return _FINDING
-    ran = any(panel.verdict != "skipped" for panel in panels)
-    return _AS_EXPECTED if ran and not surprises else _BAD_INPUT
+    return _core.exit_status(panels)
 
 
 if __name__ == "__main__":

@@ -51,8 +51,10 @@ def with_adapters(operation: str, original: Any, model: Any) -> Any:
 
 def copy_patches(original: Any, model: Any, changes: Changes) -> None:
     """Carries over what was set on the user's model object, and not on its class."""
-    if original.is_gradient_checkpointing and not model.is_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if any(vars(module).get("gradient_checkpointing") for module in original.modules()):
+        # Later releases of transformers renamed it, and warn about the old name.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     model.config.use_cache = getattr(original.config, "use_cache", False)
     patches = dict(vars(original))
     if "_original_forward" in patches:

@@ -1,5 +1,6 @@
 """What a user declares about a step, and its conversion for the core."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
@@ -45,6 +46,18 @@ class Options:
         if not isinstance(options.seed, int) or not 0 <= options.seed < 2**64:
             raise ValueError(
                 f"{operation}: seed must be an integer from 0 to 2**64 − 1, but is {options.seed!r}."
+            )
+        if options.tolerance is not None and not 0 <= options.tolerance < math.inf:
+            raise ValueError(
+                f"{operation}: the tolerance must be finite and at least 0, but is {options.tolerance}."
+            )
+        if options.autocast is not None and (
+            options.autocast not in (torch.bfloat16, torch.float16)
+            or options.dtype == torch.float64
+        ):
+            raise ValueError(
+                f"{operation}: autocast must be torch.bfloat16 or torch.float16, over a dtype other "
+                f"than float64, but is {options.autocast} over {options.stored}."
             )
         return options
 

@@ -7,6 +7,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from token_xray import _core
+from token_xray._process_state import building
 
 
 @dataclass
@@ -73,7 +74,9 @@ def llama_probe(
         eos_token_id=_core.EOS_ID,
         attn_implementation="sdpa",
     )
-    model = LlamaForCausalLM(config).to(device, dtype).requires_grad_(False)
+    with building:
+        model = LlamaForCausalLM(config)
+    model.to(device, dtype).requires_grad_(False)
     # Set only now: as the embedding's padding_idx it would hide the gradient that reaches padding.
     config.pad_token_id = _core.PAD_ID
     backbone, layer = model.model, model.model.layers[0]

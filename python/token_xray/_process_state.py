@@ -13,6 +13,9 @@ import numpy
 import torch
 import transformers
 
+# transformers swaps the functions of torch.nn.init while it builds a model.
+building = threading.RLock()
+
 
 class Shared:
     """A process-wide context that the first measurement enters and the last one leaves."""

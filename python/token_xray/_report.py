@@ -135,19 +135,21 @@ class Report:
 
     def to_json(self) -> str:
         """Versioned JSON, the same as the C++ library reads and writes."""
-        return self._core.to_json()
+        return self._with_objective().to_json()
 
     @staticmethod
     def from_json(json: str) -> "Report":
-        return Report(_core.Report.from_json(json))
+        core = _core.Report.from_json(json)
+        return Report(core, core.reading().objective)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the JSON whole or not at all."""
-        self._core.save(path)
+        self._with_objective().save(path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Report":
-        return Report(_core.Report.load(path))
+        core = _core.Report.load(path)
+        return Report(core, core.reading().objective)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Report.from_json, (self.to_json(),), {"_members": self._members}
@@ -161,6 +163,15 @@ class Report:
     def _repr_html_(self) -> str:
         verdict = self.check_token_mean() if self._objective is None else self.check_weights()
         return draw(repr(self), self.normalized, verdict.outcome, verdict.message)
+
+    def _with_objective(self) -> _core.Report:
+        """A saved report says what it is to be held against, unless that is the token mean."""
+        objective = self._objective if self._members is None else self._mean("token_mean")
+        if objective is None:
+            return self._core
+        reading = self._core.reading()
+        reading.objective = objective
+        return _core.make_report(reading)
 
     def _as_objective(self, intended: Any) -> _core.Objective:
         if intended is None:

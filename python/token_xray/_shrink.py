@@ -17,6 +17,7 @@ import transformers
 from transformers import PretrainedConfig
 
 from token_xray import _core
+from token_xray._process_state import building
 
 _MAX_PARAMETERS = 200_000_000
 _MIN_POSITIONS = 2048
@@ -124,7 +125,7 @@ def _class_and_config(operation: str, source: Any) -> tuple[Any, Any]:
 
 
 def _build(model_class: Any, config: Any, vocab: int, min_hidden: int) -> Any:
-    with torch.device("meta"):
+    with building, torch.device("meta"):
         outline = model_class(copy.deepcopy(config))
     size = sum(parameter.numel() for parameter in outline.parameters())
     if size > _MAX_PARAMETERS:
@@ -134,7 +135,7 @@ def _build(model_class: Any, config: Any, vocab: int, min_hidden: int) -> Any:
         raise ValueError("it is no decoder-only model with a language-model head")
     if head.weight.shape[0] != vocab or head.weight.shape[1] < min_hidden:
         raise ValueError(f"its head has the shape {list(head.weight.shape)}")
-    with torch.device("cpu"):
+    with building, torch.device("cpu"):
         model = model_class(config).float()
     with torch.no_grad():
         model(input_ids=torch.arange(3, 7)[None], use_cache=False)

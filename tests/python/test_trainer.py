@@ -126,6 +126,17 @@ def test_settings_that_change_no_weight_pass(settings):
     xray_trainer(make_trainer(settings=settings)).assert_token_mean()
 
 
+def test_checkpointing_that_is_set_on_the_model_is_replayed():
+    class Checkpoints(Trainer):
+        def compute_loss(self, model, *args, **kwargs):
+            assert model.is_activation_checkpointing
+            return super().compute_loss(model, *args, **kwargs)
+
+    trainer = make_trainer(Checkpoints)
+    trainer.model.activation_checkpointing_enable()
+    xray_trainer(trainer).assert_token_mean()
+
+
 def test_bfloat16_weights():
     verdict = xray_trainer(make_trainer(model=make_model().bfloat16())).assert_token_mean()
     assert verdict.tolerance == 2e-2

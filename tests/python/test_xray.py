@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from token_xray import intended, xray, xray_updates
+from token_xray import Report, intended, xray, xray_updates
 
 LENGTHS = [5, 9, 3, 12, 7, 4, 10, 6]
 
@@ -202,6 +202,7 @@ def test_each_update_has_a_report(token_mean):
     assert [row[0] for row in second.weights] == pytest.approx([0] * 4 + [1 / 23] * 4, abs=1e-7)
     first.assert_token_mean()
     second.assert_token_mean()
+    Report.from_json(second.to_json()).assert_weights()
 
 
 def test_a_wrong_update_fails_among_several(mean_of_means):
@@ -264,6 +265,8 @@ def _process_state():
         numpy.random.get_state()[1].tolist(),
         torch.get_rng_state().tolist(),
         torch.is_grad_enabled(),
+        torch.get_num_threads(),
+        torch.nn.init.normal_,
         torch.autograd.backward,
         torch.nn.utils.clip_grads_with_norm_,
         len(torch.optim.Optimizer.step.__globals__["_global_optimizer_pre_hooks"]),
@@ -275,6 +278,7 @@ def test_the_process_is_left_as_it_was_even_after_an_exception(token_mean):
 
     def step(model, sequences):
         transformers.set_seed(1)
+        torch.set_num_threads(torch.get_num_threads() + 1)
         raise error
 
     with torch.no_grad():
@@ -311,6 +315,8 @@ def test_two_measurements_can_run_at_once(token_mean, mean_of_means):
         ({"seed": -1}, ValueError, "seed"),
         ({"temperature": 0}, ValueError, "temperature"),
         ({"dtype": torch.int8}, ValueError, "int8"),
+        ({"tolerance": math.inf}, ValueError, "finite"),
+        ({"autocast": torch.float32}, ValueError, "autocast must be"),
         ({"smoothing": 0.1}, TypeError, "label_smoothing"),
     ],
 )

@@ -3,6 +3,7 @@
 #include "intended/require.hpp"
 #include "tools/cli/command.hpp"
 #include "tools/cli/python_panels.hpp"
+#include "xray/exit_status.hpp"
 #include "xray/files.hpp"
 
 namespace xray::cli {
@@ -16,11 +17,9 @@ ExitStatus run() {
   const auto panels = python_panels(interpreter.value_or("python3"), "trainer-accumulation");
   detail::require(panels.size() == 1,
                   "legacy-ga: that interpreter's token_xray has no accumulation scenario.");
-  const detail::Panel& panel = panels.front();
-  detail::write_file(output, detail::export_json(panels, panel.versions));
+  detail::write_file(output, detail::export_json(panels));
   std::cout << detail::panel_table(panels, false);
-  if (panel.verdict == "skipped" || panel.verdict == "no reading") return kBadInput;
-  return panel.surprise.empty() ? kAsExpected : kFinding;
+  return ExitStatus(detail::exit_status(panels));
 }
 
 const Register command(

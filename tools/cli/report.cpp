@@ -11,6 +11,7 @@
 #include "scenarios/scenario.hpp"
 #include "tools/cli/command.hpp"
 #include "tools/cli/python_panels.hpp"
+#include "xray/exit_status.hpp"
 #include "xray/files.hpp"
 #include "xray/message.hpp"
 #include "xray/numbers.hpp"
@@ -54,11 +55,7 @@ std::string as_json(const std::vector<Panel>& panels) {
 }
 
 ExitStatus status_of(const std::vector<Panel>& panels) {
-  if (std::ranges::any_of(panels, [](const Panel& panel) { return !panel.surprise.empty(); })) {
-    return kFinding;
-  }
-  const auto skipped = [](const Panel& panel) { return panel.verdict == "skipped"; };
-  return std::ranges::all_of(panels, skipped) ? kBadInput : kAsExpected;
+  return ExitStatus(detail::exit_status(panels));
 }
 
 bool wants_colour() {
