@@ -15,17 +15,23 @@ if TYPE_CHECKING:
     from token_xray._batches import unpaired_preferences as unpaired_preferences
     from token_xray._measure import xray as xray
     from token_xray._measure import xray_updates as xray_updates
+    from token_xray._oom import OomReport as OomReport
+    from token_xray._oom import assert_survives_oom as assert_survives_oom
+    from token_xray._oom import sweep_oom as sweep_oom
     from token_xray._report import Report as Report
     from token_xray._samples import xray_samples as xray_samples
     from token_xray._trainer import xray_trainer as xray_trainer
 
 # Each name's module is imported on first use, so that the closed forms need no torch.
 _HOMES = {
+    "OomReport": "_oom",
     "Report": "_report",
+    "assert_survives_oom": "_oom",
     "completions": "_batches",
     "intended": "intended",
     "preference_pairs": "_batches",
     "rollout_groups": "_batches",
+    "sweep_oom": "_oom",
     "unpaired_preferences": "_batches",
     "xray": "_measure",
     "xray_samples": "_samples",

@@ -21,6 +21,15 @@ def raise_failure(message: str, make_panel: Callable[[], _core.Panel]) -> None:
     raise AssertionError("\n" + message)
 
 
+def as_objective(operation: str, intended: Any) -> _core.Objective:
+    """From raw rows, or from a result of token_xray.intended."""
+    if isinstance(intended, _core.Objective):
+        return intended
+    given = rows(operation, intended)
+    total = sum(map(len, given)) if isinstance(intended, Normalized) else 1
+    return _core.Objective([[w / total for w in row] for row in given])
+
+
 class Report:
     """The weight that one update gave each target token.
 
@@ -178,10 +187,7 @@ class Report:
             if self._objective is None:
                 raise TypeError("assert_weights: give the intended weights, a row per sequence.")
             return self._objective
-        if isinstance(intended, _core.Objective):
-            return intended
-        total = sum(self.targets) if isinstance(intended, Normalized) else 1
-        return _core.Objective([[w / total for w in r] for r in rows("assert_weights", intended)])
+        return as_objective("assert_weights", intended)
 
     def _require(self, verdict: Any, objective: Callable[[], _core.Objective]) -> Any:
         __tracebackhide__ = True
