@@ -37,6 +37,7 @@ detail::Panel run(const Scenario& scenario) {
   panel.id = scenario.id;
   panel.kind = scenario.kind;
   panel.title = scenario.title;
+  panel.faults = scenario.faults;
   return panel;
 }
 

@@ -26,6 +26,7 @@ Json panel_json(const Panel& panel) {
                {"summary", panel.summary},
                {"surprise", panel.surprise},
                {"versions", panel.versions}});
+  if (!panel.faults.empty()) json["faults"] = panel.faults;
   // Every panel has its section's figures. Null says that they were not measured.
   if (panel.section == "leak") {
     json.emplace("maxLeak", nullptr);
@@ -50,6 +51,7 @@ Panel panel_from(const char* section, size_t index, Json json) {
   for (const char* name : {"id", "kind", "title"}) {
     require(json.contains(name), owner, " is damaged: it has no \"", name, "\".");
   }
+  require_members(section, json, owner);
   take("id", panel.id);
   take("kind", panel.kind);
   take("title", panel.title);
@@ -58,7 +60,7 @@ Panel panel_from(const char* section, size_t index, Json json) {
   take("summary", panel.summary);
   take("surprise", panel.surprise);
   take("versions", panel.versions);
-  require_members(section, json, owner);
+  take("faults", panel.faults);
   panel.members = dump(json);
   return panel;
 }

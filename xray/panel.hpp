@@ -32,6 +32,8 @@ struct Panel {
   Versions versions;
   /// A JSON object with the section's own members.
   std::string members = "{}";
+  /// The rows of docs/faults.md that its scenario reproduces, or shows to be absent.
+  std::vector<int> faults;
 };
 
 /// What a scenario must read.

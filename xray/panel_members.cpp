@@ -1,6 +1,7 @@
 #include "xray/panel_members.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <functional>
 
 #include "xray/json.hpp"
@@ -142,10 +143,12 @@ void require_members(std::string_view section, const Json& json, std::string_vie
                            "passes", "unintendedPlaces"}) {
     members.may_have(name, is_figure, "be a number or null");
   }
-  for (const char* name : {"objective", "precision"}) members.may_have(name, is_text, "be text");
+  for (const char* name : {"objective", "precision", "enters"})
+    members.may_have(name, is_text, "be text");
   for (const char* name : {"blindSpots", "notes"}) {
     members.may_have(name, list_of(is_text), "be a list of texts");
   }
+  members.may_have("faults", list_of(whole(1, INT_MAX)), "list rows of the table of faults");
   members.may_have("unrestartedPositions", list_of(is_size), "list sequences");
   if (section == "leak") {
     if (json.contains("matrix") && json["matrix"] != Json::array()) require_leaks(members);

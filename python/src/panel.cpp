@@ -24,7 +24,8 @@ const Binder binder(30, [](nb::module_& module) {
       .def_rw("summary", &Panel::summary)
       .def_rw("surprise", &Panel::surprise)
       .def_rw("versions", &Panel::versions)
-      .def_rw("members", &Panel::members);
+      .def_rw("members", &Panel::members)
+      .def_rw("faults", &Panel::faults);
   nb::class_<Expectation>(module, "Expectation")
       .def(nb::init<std::string, std::optional<Weights>>(), nb::arg("cause") = "",
            nb::arg("weights") = nb::none());

@@ -3,9 +3,8 @@
 import pytest
 import torch
 import transformers
-from torch.nn.utils.rnn import pad_sequence
-
 from token_xray import intended, xray, xray_trainer, xray_updates
+from torch.nn.utils.rnn import pad_sequence
 
 
 def collate(sequences):

@@ -9,6 +9,7 @@ def test_scenario_reads_as_expected(scenario, tmp_path, monkeypatch):
     assert panel.surprise == ""
     assert panel.verdict in ("pass", "fail"), panel.summary
     assert panel.section == scenario.section
+    assert panel.faults == list(scenario.faults)
     assert "transformers" in panel.versions
     assert not list(tmp_path.iterdir())
 

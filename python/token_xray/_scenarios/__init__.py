@@ -57,5 +57,6 @@ def run(scenario: Scenario) -> _core.Panel:
         panel.section, panel.verdict, panel.summary = scenario.section, "no reading", "did not run"
         panel.surprise = f"{type(error).__name__}: {error}"
     panel.id, panel.kind, panel.title = scenario.id, scenario.kind, scenario.title
+    panel.faults = list(scenario.faults)
     panel.versions = {**panel.versions, **versions}
     return panel
