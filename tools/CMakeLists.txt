@@ -33,6 +33,8 @@ if(TOKEN_XRAY_DEVELOP)
   add_custom_target(runtime)
   add_dependencies(runtime token-xray)
 
+  add_subdirectory(fuzz)
+
   file(GLOB sources CONFIGURE_DEPENDS bench/*.cpp)
   add_executable(token-xray-bench ${sources})
   token_xray_settings(token-xray-bench)
