@@ -78,13 +78,35 @@ void divided_after_reduction(Probe& model, const Sequences& all, Rank& rank) {
   }
 }
 
+/// On 3 ranks, the sampler fills the last rank's last slot with a copy of sequence 0.
+Rows with_copy_masked(const Rows& rows, const Rank& rank) {
+  const torch::Tensor labels = rows.labels.clone();
+  if (rank.index() == 2) labels[-1].fill_(kIgnore);
+  return {rows.ids, labels};
+}
+
+void copy_masked(Probe& model, const Sequences& all, Rank& rank) {
+  Ddp ddp(model, rank);
+  const Rows rows = with_copy_masked(own_rows(all, rank), rank);
+  const double targets = rank.sum(rows.targets());
+  (loss_of(ddp, rows, Sum) * rank.world() / targets).backward();
+}
+
+void copy_masked_but_counted(Probe& model, const Sequences& all, Rank& rank) {
+  Ddp ddp(model, rank);
+  const Rows rows = own_rows(all, rank);
+  const double targets = rank.sum(rows.targets());
+  (loss_of(ddp, with_copy_masked(rows, rank), Sum) * rank.world() / targets).backward();
+}
+
 constexpr int kShardWidth = 10;
 
 /// Each rank takes some columns of every row, as under context parallelism.
-Rows own_shard(const Sequences& all, const Rank& rank) {
-  const Rows rows = collate(all);
-  const int64_t first = rank.index() * kShardWidth;
-  return {rows.ids.narrow(1, first, kShardWidth), rows.labels.narrow(1, first, kShardWidth)};
+Rows own_shard(const Sequences& sequences, const Rank& rank) {
+  const Rows rows = collate(sequences);
+  const int64_t first = rank.index() % 2 * kShardWidth;
+  const int64_t end = first + kShardWidth;
+  return {rows.ids.slice(1, first, end), rows.labels.slice(1, first, end)};
 }
 
 void shards_with_global_count(Probe& model, const Sequences& all, Rank& rank) {
@@ -97,6 +119,15 @@ void shards_with_global_count(Probe& model, const Sequences& all, Rank& rank) {
 void shards_with_own_counts(Probe& model, const Sequences& all, Rank& rank) {
   Ddp ddp(model, rank);
   loss_of(ddp, own_shard(all, rank), Mean).backward();
+}
+
+/// Two replicas of two shards each, and two micro-batches of one sequence in each replica.
+void accumulated_shards_with_own_counts(Probe& model, const Sequences& all, Rank& rank) {
+  Ddp ddp(model, rank);
+  for (const int k : {0, 1}) {
+    const auto guard = ddp.no_sync(k == 0);
+    (loss_of(ddp, own_shard({all[rank.index() / 2 * 2 + k]}, rank), Mean) / 2).backward();
+  }
 }
 
 // The default lengths have these 31 targets, and the two ranks hold 7 and 24 of them by default.
@@ -116,6 +147,19 @@ Weights on_rank_0(double own, double elsewhere) {
 Weights shard_means() {
   Weights weights = intended::fixed_denominator(kTargets, 2 * 22);
   std::fill(weights[3].begin() + kShardWidth, weights[3].end(), 1. / (2 * 9));
+  return weights;
+}
+
+// Each fills its first shard, and leaves 1, 9, 4 and 6 targets to its second.
+const Lengths kShardedLengths{12, 20, 15, 17};
+
+/// w = 1 / (2 micro-batches · 2 replicas · 2 shards · targets in the shard).
+Weights accumulated_shard_means() {
+  Weights weights;
+  for (const int rest : {1, 9, 4, 6}) {
+    weights.emplace_back(kShardWidth, 1. / (8 * kShardWidth));
+    weights.back().resize(kShardWidth + rest, 1. / (8 * rest));
+  }
   return weights;
 }
 
@@ -159,6 +203,8 @@ std::vector<Scenario> right_loops() {
       {token_mean, {.split = {{{3}}, {{0, 1}, {2, 4}, {5, 6, 7}}}}});
   add("empty-rank", "token mean with a rank that has no targets",
       {token_mean, {.split = {{{0, 2}}, {{1}}}}, {}, {5, 1, 9}});
+  add("copy-masked", "the copy that fills 3 ranks is masked and not counted",
+      {copy_masked, {.split = intended::distributed_sampler(8, 3, {.batch_size = 3})}});
   add("shards", "sequence shards with the global count", {shards_with_global_count});
   return scenarios;
 }
@@ -187,6 +233,10 @@ std::vector<Scenario> wrong_loops() {
       {scenarios::token_mean,
        {.split = distributed_sampler(8, 3)},
        {"repeated-sequences", with_multiplicity(kTargets, {2, 1, 1, 1, 1, 1, 1, 1})}});
+  add("copy-counted", "that copy is masked, but counted", {23},
+      {copy_masked_but_counted,
+       {.split = distributed_sampler(8, 3, {.batch_size = 3})},
+       {"count-includes-copies", fixed_denominator(kTargets, 31 + 2)}});
   add("same-data", "every rank takes rank 0's data", {},
       {scenarios::token_mean,
        {.split = Split(2, kAlternating[0])},
@@ -197,6 +247,11 @@ std::vector<Scenario> wrong_loops() {
       {divided_after_reduction, {}, {"ranks-disagree", fixed_denominator(kTargets, 2 * 7)}});
   add("shard-mean", "each sequence shard divides by its own count", {10},
       {shards_with_own_counts, {}, {"shard-mean", shard_means()}});
+  add("shard-mean-accumulated", "the same with 2 replicas and 2 micro-batches", {10},
+      {accumulated_shards_with_own_counts,
+       {.world = 4},
+       {"shard-mean", accumulated_shard_means()},
+       kShardedLengths});
   return scenarios;
 }
 

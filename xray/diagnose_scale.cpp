@@ -37,10 +37,18 @@ std::vector<Miscount> miscounts(const Reading& reading) {
   const double tokens = std::reduce(seen.begin(), seen.end(), 0.0);
   const double widest = std::ranges::max(seen);
   const double fed = std::reduce(reading.pass_positions.begin(), reading.pass_positions.end(), 0.0);
+  double with_copies = 0;
+  for (const auto& rank : reading.split) {
+    for (const auto& pass : rank) {
+      for (const int i : pass) with_copies += reading.targets[i];
+    }
+  }
+  const char* copies = "the count includes the masked copies of rows that fill up the batch";
   const char* early = "labels are counted before the shift, one too many in each row";
   const char* prompts = "the count includes the prompts";
   const char* padding = "the count includes padding";
-  return {{total + unmasked_first, "count-before-shift", early},
+  return {{with_copies > total ? with_copies : 0, "count-includes-copies", copies},
+          {total + unmasked_first, "count-before-shift", early},
           {total + rows, "count-before-shift", early},
           {total - rows, "count-off", "the count is one short in each row"},
           {tokens - rows, "count-includes-prompts", prompts},

@@ -183,6 +183,25 @@ Reading compared(const std::vector<Part>& parts) {
   return merged;
 }
 
+/// Beside an empty rank, a per-rank mean can look just like a missing world factor.
+std::optional<Rival> empty_rank_rival(const Reading& reading) {
+  std::vector<int> empty;
+  for (int r = 0; r < std::ssize(reading.split); ++r) {
+    int targets = 0;
+    for (const auto& pass : reading.split[r]) {
+      for (const int i : pass) targets += reading.targets[i];
+    }
+    if (targets == 0) empty.push_back(r);
+  }
+  if (empty.empty() || empty.size() == reading.split.size()) return std::nullopt;
+  return Rival{{"per-rank-mean",
+                text("a mean of the ranks' own token means, which also counts rank",
+                     empty.size() > 1 ? "s " : " ", listed(empty), " with no targets."),
+                "divide by the count of targets over all ranks, and multiply by the number of "
+                "ranks, empty ones included."},
+               intended::per_rank_mean(reading.targets, reading.split)};
+}
+
 std::string run_note(const std::vector<Part>& parts) {
   std::vector<std::string> wrappers;
   for (const Part& part : parts) {
@@ -233,6 +252,7 @@ Report merge_ranks(std::string_view operation, const std::vector<std::string>& p
     fed.push_back(passes);
   }
   for (Rival& rival : shard_rivals(merged, fed)) merged.rivals.push_back(std::move(rival));
+  if (auto rival = empty_rank_rival(merged)) merged.rivals.push_back(std::move(*rival));
   if (parts.size() > 1 && observed &&
       std::ranges::count(merged.split, merged.split[0]) == std::ssize(parts)) {
     merged.blind_spots.emplace_back(

@@ -72,6 +72,20 @@ TEST_F(MergeRanks, ARightFirstRankDoesNotHideAnother) {
   EXPECT_EQ(cause(right, other), "several-updates");
 }
 
+TEST_F(MergeRanks, AnEmptyRankThatHalvesEveryWeightIsNamed) {
+  const auto verdict = [&](double weight) {
+    Reading full = rank(0, weight, weight);
+    full.gradient_norm = 3 * weight;
+    Reading empty = full;
+    full.split = {{{0, 1}}};
+    empty.split = {{{}}};
+    return check_token_mean(merged(full, empty));
+  };
+  EXPECT_TRUE(verdict(.25).passed());
+  EXPECT_THAT(verdict(.125).message, HasSubstr("also counts rank 1 with no targets"));
+  EXPECT_EQ(verdict(.5).causes.at(0).id, "world-factor");
+}
+
 TEST_F(MergeRanks, RanksThatKeepOnlyTheirOwnSequencesNeverReduced) {
   EXPECT_EQ(cause(rank(0, .5, 0), rank(1, 0, .5)), "never-reduced");
   EXPECT_EQ(cause(rank(0, .5, .1), rank(1, 0, .5)), "ranks-disagree");
