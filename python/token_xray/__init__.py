@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from token_xray._batches import preference_pairs as preference_pairs
     from token_xray._batches import rollout_groups as rollout_groups
     from token_xray._batches import unpaired_preferences as unpaired_preferences
+    from token_xray._ddp import xray_ddp as xray_ddp
     from token_xray._measure import xray as xray
     from token_xray._measure import xray_updates as xray_updates
     from token_xray._oom import OomReport as OomReport
     from token_xray._oom import assert_survives_oom as assert_survives_oom
     from token_xray._oom import sweep_oom as sweep_oom
+    from token_xray._rank_states import RankFailure as RankFailure
     from token_xray._report import Report as Report
     from token_xray._samples import xray_samples as xray_samples
     from token_xray._trainer import xray_trainer as xray_trainer
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 # Each name's module is imported on first use, so that the closed forms need no torch.
 _HOMES = {
     "OomReport": "_oom",
+    "RankFailure": "_rank_states",
     "Report": "_report",
     "assert_survives_oom": "_oom",
     "completions": "_batches",
@@ -34,6 +37,7 @@ _HOMES = {
     "sweep_oom": "_oom",
     "unpaired_preferences": "_batches",
     "xray": "_measure",
+    "xray_ddp": "_ddp",
     "xray_samples": "_samples",
     "xray_trainer": "_trainer",
     "xray_updates": "_measure",

@@ -10,6 +10,7 @@ from token_xray._arguments import integers
 from token_xray._faults import FaultyTrial
 from token_xray._measure import Step
 from token_xray._options import Options
+from token_xray._peers import among_ranks
 from token_xray._report import Report, as_objective, raise_failure
 
 
@@ -89,6 +90,11 @@ def sweep_oom(
         raise TypeError(
             f"{operation}: the first argument must be a function of (model, sequences), but is a "
             f"{type(step).__name__}."
+        )
+    if among_ranks():
+        raise ValueError(
+            f"{operation}: a Python sweep covers one process, but this one has a process group of "
+            "several ranks. Run it without torchrun, or use sweep_oom_ddp in C++."
         )
     declared = Options.of(operation, seed=seed, **options)
     layout = declared.layout(operation, lengths)

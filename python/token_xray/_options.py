@@ -35,6 +35,7 @@ class Options:
     autocast: torch.dtype | None = None
     device: torch.device | str = "cpu"
     tolerance: float | None = None
+    timeout: float = _core.DEFAULT_TIMEOUT
 
     @staticmethod
     def of(operation: str, **given: Any) -> "Options":

@@ -12,6 +12,7 @@ import transformers
 from token_xray import _core, _troubles
 from token_xray._options import Options, precision
 from token_xray._own_probe import own_probe
+from token_xray._peers import Peers
 from token_xray._probe import Probe, llama_probe, planted_values
 from token_xray._process_state import undisturbed
 from token_xray._report import Report
@@ -65,6 +66,7 @@ class Trial(Watcher):
     ) -> None:
         self.options = options
         self.loss = options.loss(operation)
+        self.peers = Peers(operation, options.timeout)
         self.batch = layout if isinstance(layout, _core.Batch) else _core.make_batch(layout)
         self.finder = _core.SequenceFinder(self.batch)
         stored, computed = options.stored, options.autocast or options.stored
@@ -107,7 +109,7 @@ class Trial(Watcher):
         __tracebackhide__ = True
         self._thread = threading.get_ident()
         with undisturbed(), watching(self), self._observing():
-            return body()
+            return self.peers.run(body, self.probe, self._types)
 
     def read(self, embedding: torch.Tensor | None, head: torch.Tensor | None) -> _core.Reading:
         """Reads float64 tensors in the shape of the table and the head, as if their gradients."""
@@ -165,7 +167,7 @@ class Trial(Watcher):
     def report(self, update: Update | None = None, objective: Any = None) -> Report:
         """Every reading becomes a report here. The default is `result()`."""
         update = update or self.result()
-        return Report(_core.make_report(update.reading), objective)
+        return Report(self.peers.report(update.reading, self.batch, update.passes), objective)
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         ours = set(map(id, self.model.parameters()))

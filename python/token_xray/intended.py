@@ -20,8 +20,12 @@ from token_xray._objectives import (
     trl_rloo,
     verl,
 )
+from token_xray._samplers import accelerate_shards, copies, distributed_sampler
 
 __all__ = [
+    "accelerate_shards",
+    "copies",
+    "distributed_sampler",
     "dpo_sigmoid",
     "first_microbatch_only",
     "group_advantages",
