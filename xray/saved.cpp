@@ -2,6 +2,7 @@
 
 #include "xray/files.hpp"
 #include "xray/json.hpp"
+#include "xray/leak_panel.hpp"
 #include "xray/panel.hpp"
 #include "xray/panel_members.hpp"
 
@@ -43,6 +44,10 @@ std::string saved_as_export(std::string_view json, const std::string& title,
   const Json format = saved.is_object() ? saved.value("format", Json()) : Json();
   if (format == "token-xray-report") {
     return export_of(judged(Report::from_json(json), objective), title);
+  }
+  if (format == std::string(kLeakFormat)) {
+    require(!objective, "a report of leaks takes no objective.");
+    return export_of(leak_panel(LeakReport::from_json(json)), title);
   }
   require(format.is_null(), "the JSON is not a Token X-ray report or export: its \"format\" is ",
           dump(format).substr(0, 80), ".");

@@ -1,6 +1,7 @@
 // The library and its GoogleTest assertions.
 #pragma once
 
+#include "token_xray/leak_assertions.hpp"
 #include "token_xray/oom_assertions.hpp"
 #include "token_xray/ranks_gtest.hpp"
 #include "token_xray/token_xray.hpp"

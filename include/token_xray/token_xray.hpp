@@ -8,6 +8,7 @@
 #include "token_xray/ddp_samples.hpp"
 #include "token_xray/intended.hpp"
 #include "token_xray/measure.hpp"
+#include "token_xray/measure_leaks.hpp"
 #include "token_xray/measure_samples.hpp"
 #include "token_xray/memory.hpp"
 #include "token_xray/oom.hpp"

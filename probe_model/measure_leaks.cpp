@@ -1,0 +1,76 @@
+// Leaks on the live probe.
+#include <torch/torch.h>
+
+#include "intended/require.hpp"
+#include "probe_model/attention_rule.hpp"
+#include "probe_model/leak_taps.hpp"
+#include "probe_model/probe_state.hpp"
+#include "probe_model/trial.hpp"
+#include "probe_model/versions.hpp"
+
+namespace xray {
+namespace detail {
+namespace {
+
+Marks marks_of(const torch::Tensor& ids, const Inputs& inputs) {
+  const auto per_place = [&](const torch::Tensor& values) {
+    return integers_of(values.reshape({-1, ids.size(1)}).expand_as(ids));
+  };
+  Marks marks{.seen = true, .positions = per_place(positions_of(ids, inputs))};
+  if (inputs.cumulative_lengths.defined()) {
+    marks.cumulative_lengths = integers_of(inputs.cumulative_lengths);
+  }
+  if (const torch::Tensor& mask = inputs.attention_mask; mask.defined() && mask.dim() == 2) {
+    marks.real = per_place(mask != 0);
+  } else if (mask.defined()) {
+    const torch::Tensor visible = mask.is_floating_point() ? mask > kHiddenScore : mask != 0;
+    marks.first_key = per_place(visible.to(torch::kUInt8).argmax(-1));
+  }
+  return marks;
+}
+
+ProbeTypes types_of(const LeakOptions& options) {
+  const Planting planting =
+      planting_of("measure_leaks", {.dtype = options.dtype, .autocast = options.autocast});
+  require(options.device.is_cpu() || at::getAccelerator() == options.device.type(),
+          "measure_leaks: this LibTorch has no device ", options.device, ".");
+  const bool wide = planting.stored == Precision::float64;
+  return {options.dtype.value_or(wide ? torch::kFloat64 : torch::kFloat32), options.autocast,
+          options.device};
+}
+
+/// What the probe was given in this thread's current forward pass.
+thread_local std::pair<torch::Tensor, Marks> given;
+
+}  // namespace
+}  // namespace detail
+
+LeakReport measure_leaks(const Step& step, const Lengths& lengths, const LeakOptions& options) {
+  using detail::given;
+  const auto taps = std::make_shared<detail::LeakTaps>(detail::leak_request(lengths, options));
+  const detail::LeakBatch& batch = taps->recorder().batch();
+  const detail::ProbeTypes types = detail::types_of(options);
+
+  const c10::InferenceMode no_inference(false);
+  const torch::AutoGradMode gradients(true);
+  const std::shared_ptr<Probe> probe = detail::live_probe(batch.vocab(), types, options.seed);
+  detail::ProbeState& state = probe->state();
+  state.on_forward = [](const torch::Tensor& ids, const Inputs& inputs) {
+    given = {ids, detail::marks_of(ids, inputs)};
+  };
+  state.on_embedded = [taps, table = state.embedding](const torch::Tensor& embedded) {
+    auto [ids, marks] = std::exchange(given, {});
+    taps->on_embedded(ids, table, embedded, std::move(marks));
+    return embedded;
+  };
+  state.on_hidden = [taps](const torch::Tensor& hidden) {
+    taps->on_hidden(hidden);
+    return hidden;
+  };
+
+  torch::optim::SGD optimizer(probe->parameters(), 0.0);
+  step(*probe, batch.sequences(), optimizer);
+  return taps->recorder().finish({{"libtorch", detail::libtorch_version()}});
+}
+
+}  // namespace xray

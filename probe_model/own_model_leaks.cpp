@@ -1,0 +1,141 @@
+// Leaks in a user's own LibTorch model. Its modules have no hooks, so the embedding and the final
+// hidden state are found by watching which operators are given the two named weights.
+#include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/torch.h>
+
+#include "intended/require.hpp"
+#include "probe_model/leak_taps.hpp"
+#include "probe_model/versions.hpp"
+
+namespace xray {
+namespace {
+
+using detail::require;
+
+torch::Tensor weight_named(const torch::nn::Module& module, const std::string& name,
+                           std::string_view role) {
+  const auto parameters = module.named_parameters();
+  for (const std::string& key : {name, name + ".weight"}) {
+    if (parameters.contains(key)) return parameters[key];
+  }
+  std::string known;
+  for (const auto& parameter : parameters) {
+    // A submodule whose one weight goes by another name.
+    const std::string& key = parameter.key();
+    if (key.starts_with(name + ".") && key.rfind('.') == name.size()) return parameter.value();
+    known += (known.empty() ? "" : ", ") + key;
+  }
+  throw std::invalid_argument(detail::text(
+      "measure_leaks: the ", role, " \"", name,
+      "\" is neither a parameter of the model nor a submodule with one. Its parameters are: ",
+      known.empty() ? "none" : known, "."));
+}
+
+/// An operator that was given one of the two weights, and what else it was given.
+struct Use : at::ObserverContext {
+  bool of_table = false;
+  bool of_last = false;
+  torch::Tensor ids;
+  bool has_activation = false;
+};
+
+struct Watch {
+  torch::Tensor table;
+  /// The last weight, then what this forward pass made of it: a transpose, a cast, 1 + weight.
+  std::vector<torch::Tensor> last;
+  std::shared_ptr<detail::LeakTaps> taps;
+  /// Operators call others, and so do the taps. Only the outermost counts.
+  bool busy = false;
+  bool saw_embedding = false;
+  bool saw_hidden = false;
+
+  void take_in(const c10::IValue& input, Use& use) const {
+    if (input.isList()) {
+      for (const c10::IValue& element : input.toListRef()) take_in(element, use);
+    }
+    if (!input.isTensor() || !input.toTensor().defined()) return;
+    const torch::Tensor& tensor = input.toTensor();
+    const bool is_table = tensor.is_same(table);
+    const bool is_last = std::ranges::any_of(last, [&](auto& one) { return one.is_same(tensor); });
+    use.of_table |= is_table;
+    use.of_last |= is_last;
+    if (is_table || is_last || tensor.dim() == 0) return;
+    if (!tensor.is_floating_point()) use.ids = tensor;
+    use.has_activation |= tensor.is_floating_point() && tensor.dim() > 1;
+  }
+
+  void take_out(const Use& use, const torch::Tensor& output) {
+    if (use.of_table && use.ids.defined()) {
+      if (output.is_same(table) || output.numel() != use.ids.numel() * table.size(1)) return;
+      saw_embedding = true;
+      last.resize(1);
+      taps->on_embedded(use.ids, table, output, {});
+    } else if (use.of_last && use.has_activation) {
+      saw_hidden = true;
+      taps->on_hidden(output);
+    } else if (use.of_last && output.numel() == last.front().numel()) {
+      last.push_back(output);
+    }
+  }
+};
+
+thread_local Watch* watch = nullptr;
+
+std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& call) {
+  if (watch == nullptr || watch->busy) return nullptr;
+  Use use;
+  for (const c10::IValue& input : call.inputs()) watch->take_in(input, use);
+  if (!use.of_table && !use.of_last) return nullptr;
+  watch->busy = true;
+  return std::make_unique<Use>(std::move(use));
+}
+
+void after_operator(const at::RecordFunction& call, at::ObserverContext* use) {
+  if (use == nullptr) return;
+  const auto done = c10::make_scope_exit([] { watch->busy = false; });
+  const std::vector<c10::IValue>& outputs = call.outputs();
+  if (outputs.empty() || !outputs.front().isTensor() || !outputs.front().toTensor().defined()) {
+    return;
+  }
+  watch->take_out(*static_cast<Use*>(use), outputs.front().toTensor());
+}
+
+}  // namespace
+
+LeakReport measure_leaks(const OwnModel& model, const std::function<void(const Sequences&)>& step,
+                         const Lengths& lengths, const LeakOptions& options) {
+  Watch mine{weight_named(model.module, model.embedding, "embedding"),
+             {weight_named(model.module, model.final_hidden, "final hidden state")}};
+  require(mine.table.dim() == 2, "measure_leaks: the embedding \"", model.embedding,
+          "\" must be a table of [vocabulary, width], but has shape ", mine.table.sizes(), ".");
+  require(!options.dtype && !options.autocast && options.device == torch::kCPU,
+          "measure_leaks: dtype, autocast and device are for the probe. Your own model runs as it "
+          "is, so set them there.");
+  detail::LeakRequest request = detail::leak_request(lengths, options);
+  request.fixed_vocab = mine.table.size(0);
+  mine.taps = std::make_shared<detail::LeakTaps>(std::move(request));
+
+  {
+    const at::CallbackHandle handle =
+        at::addThreadLocalCallback(at::RecordFunctionCallback(before_operator, after_operator)
+                                       .needsInputs(true)
+                                       .needsOutputs(true)
+                                       .scopes({at::RecordScope::FUNCTION}));
+    const auto done = c10::make_scope_exit([handle, outer = std::exchange(watch, &mine)] {
+      at::removeCallback(handle);
+      watch = outer;
+    });
+    const c10::InferenceMode no_inference(false);
+    const torch::AutoGradMode gradients(true);
+    step(mine.taps->recorder().batch().sequences());
+  }
+
+  require(mine.saw_embedding, "measure_leaks: the step looked no ids up in the embedding \"",
+          model.embedding, "\". Name the token table, and run this model on the calling thread.");
+  require(mine.saw_hidden, "measure_leaks: the step computed no final hidden state with \"",
+          model.final_hidden, "\". Name the final norm or the head.");
+  return mine.taps->recorder().finish({{"libtorch", detail::libtorch_version()}});
+}
+
+}  // namespace xray
