@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from token_xray._batches import rollout_groups as rollout_groups
     from token_xray._batches import unpaired_preferences as unpaired_preferences
     from token_xray._ddp import xray_ddp as xray_ddp
+    from token_xray._leak_report import LeakReport as LeakReport
+    from token_xray._leaks import leaks as leaks
     from token_xray._measure import xray as xray
     from token_xray._measure import xray_updates as xray_updates
     from token_xray._oom import OomReport as OomReport
@@ -26,12 +28,14 @@ if TYPE_CHECKING:
 
 # Each name's module is imported on first use, so that the closed forms need no torch.
 _HOMES = {
+    "LeakReport": "_leak_report",
     "OomReport": "_oom",
     "RankFailure": "_rank_states",
     "Report": "_report",
     "assert_survives_oom": "_oom",
     "completions": "_batches",
     "intended": "intended",
+    "leaks": "_leaks",
     "preference_pairs": "_batches",
     "rollout_groups": "_batches",
     "sweep_oom": "_oom",

@@ -26,6 +26,8 @@ _WIDTH = re.compile(
     r"(hidden|intermediate|embedding)_size|n_embd|n_inner|d_model|d_inner|d_ssm|d_?ff$|ffn_"
     r"|(embed|proj|block|block_ff|conv)_dim$|lru_width"
 )
+_EXPERTS = re.compile(r"(moe_)?(n|num)_(routed_|local_)?experts")
+_MAX_EXPERTS = 16
 _SPECIAL_IDS = {"pad": _core.PAD_ID, "bos": _core.BOS_ID, "eos": _core.EOS_ID}
 
 
@@ -73,6 +75,17 @@ def _cut_layers(config: Any) -> None:
     kept = min(layers, max([2, *(value.index(kind) + 1 for value in kinds for kind in value)]))
     vars(config).update({key: per_layer[key][:kept] for key in per_layer if key in vars(config)})
     vars(config)[name] = kept
+
+
+def _with_few_experts(config: Any) -> Any:
+    """A copy. On a CPU, a backward pass takes time in the square of their number."""
+    config = copy.copy(config)
+    for name, value in vars(config).items():
+        if isinstance(value, PretrainedConfig):
+            vars(config)[name] = _with_few_experts(value)
+        elif _EXPERTS.fullmatch(name) and _is_count(value):
+            vars(config)[name] = min(value, _MAX_EXPERTS)
+    return config
 
 
 def shrunk_config(config: Any, vocab: int, min_hidden: int, cut_layers: bool = True) -> Any:
@@ -131,7 +144,7 @@ def _build(model_class: Any, config: Any, vocab: int, min_hidden: int) -> Any:
     if size > _MAX_PARAMETERS:
         raise ValueError(f"it still has {size:,} parameters")
     head = outline.get_output_embeddings()
-    if head is None or config.is_encoder_decoder:
+    if head is None or outline.config.is_encoder_decoder:
         raise ValueError("it is no decoder-only model with a language-model head")
     if head.weight.shape[0] != vocab or head.weight.shape[1] < min_hidden:
         raise ValueError(f"its head has the shape {list(head.weight.shape)}")
@@ -149,9 +162,11 @@ def shrunk_model(operation: str, source: Any, vocab: int, min_hidden: int = 32) 
     """
     model_class, config = _class_and_config(operation, source)
     errors = []
-    for cut_layers, factor in itertools.product((True, False), (1, 2, 4)):
+    few = _with_few_experts(config)
+    starts = [few] if few.to_dict() == config.to_dict() else [few, config]
+    for cut_layers, factor, start in itertools.product((True, False), (1, 2, 4), starts):
         try:
-            small = shrunk_config(config, vocab, factor * min_hidden, cut_layers)
+            small = shrunk_config(start, vocab, factor * min_hidden, cut_layers)
             return _build(model_class, small, vocab, min_hidden)
         except Exception as error:
             errors.append(error)

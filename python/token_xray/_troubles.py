@@ -37,9 +37,9 @@ def clipped_early() -> _core.Cause:
     )
 
 
-def foreign_id(largest: int, vocab: int) -> str:
+def foreign_id(largest: int, vocab: int, way: str = "call xray_trainer") -> str:
     return (
         f"token_xray: the step gave the probe id {largest}, but its ids are 0 to {vocab - 1}. Feed "
         f"it the given sequences, padded with id {_core.PAD_ID}. For a Trainer with a real "
-        "tokenizer, call xray_trainer."
+        f"tokenizer, {way}."
     )

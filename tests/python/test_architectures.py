@@ -12,6 +12,7 @@ CONFIGS = {
     "gemma3 with vision": transformers.Gemma3Config,
     "gpt2": transformers.GPT2Config,
     "mixtral": lambda: transformers.MixtralConfig(output_router_logits=True),
+    "512 experts": transformers.Qwen3NextConfig,
     "mamba": transformers.MambaConfig,
     "mamba2": lambda: transformers.Mamba2Config(chunk_size=16),
     "soft cap": lambda: transformers.Gemma2Config(final_logit_softcapping=5.0),
