@@ -59,6 +59,37 @@ std::vector<Miscount> miscounts(const Reading& reading) {
           {fed, "count-includes-padding", padding}};
 }
 
+/// A factor of the number of ranks or of micro-batches, too many or too few.
+struct Repeat {
+  double factor;
+  Cause cause;
+};
+
+std::vector<Repeat> repeats(const Split& split) {
+  const double ranks = split.size();
+  const double passes = split.empty() ? 0 : split[0].size();
+  std::vector<Repeat> found;
+  if (ranks > 1) {
+    for (const double factor : {ranks, 1 / ranks}) {
+      found.push_back({factor,
+                       {"world-factor", how_far(factor) + ", the number of ranks.",
+                        "gradients are averaged over ranks, so multiply a loss that is divided by "
+                        "the global count by the number of ranks, exactly once."}});
+    }
+  }
+  if (passes > 1) {
+    for (const double factor : {passes, 1 / passes}) {
+      found.push_back(
+          {factor,
+           {"accumulation-factor", how_far(factor) + ", the number of micro-batches.",
+            factor > 1 ? "divide each micro-batch's sum by the count of the whole update."
+                       : "a loss that is divided by the count of the whole update must not be "
+                         "divided by the accumulation steps as well."}});
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 Cause diagnose_scale(const Reading& reading, double scale, double precision, bool counted) {
@@ -71,20 +102,11 @@ Cause diagnose_scale(const Reading& reading, double scale, double precision, boo
     return factor != 1 && std::abs(scale / factor - 1) <= precision;
   };
   const double total = reading.total_targets();
-  const int ranks = reading.split.size();
-  const int passes = ranks > 0 ? reading.split[0].size() : 0;
+  const int passes = reading.split.empty() ? 0 : reading.split[0].size();
   const std::string far = how_far(scale);
 
-  if (ranks > 1 && (is(ranks) || is(1.0 / ranks))) {
-    return {"world-factor", text(far, ", the number of ranks."),
-            "gradients are averaged over ranks, so multiply a loss that is divided by the global "
-            "count by the number of ranks, exactly once."};
-  }
-  if (passes > 1 && (is(passes) || is(1.0 / passes))) {
-    return {"accumulation-factor", text(far, ", the number of micro-batches."),
-            scale > 1 ? "divide each micro-batch's sum by the count of the whole update."
-                      : "a loss that is divided by the count of the whole update must not be "
-                        "divided by the accumulation steps as well."};
+  for (const auto& [factor, cause] : repeats(reading.split)) {
+    if (is(factor)) return cause;
   }
   if (counted && is(total)) {
     return {"token-sum", "the token losses are summed and never divided.",
@@ -98,7 +120,8 @@ Cause diagnose_scale(const Reading& reading, double scale, double precision, boo
             divided_by(reading.targets.size()) + ": by the sequences, not the targets.",
             "divide the sum by the targets of the whole update."};
   }
-  for (const auto& [count, id, what] : counted ? miscounts(reading) : std::vector<Miscount>()) {
+  const auto known_counts = counted ? miscounts(reading) : std::vector<Miscount>();
+  for (const auto& [count, id, what] : known_counts) {
     if (count > 0 && is(total / count)) {
       return {id, text(divided_by(count), ": ", what, "."), kCountTargets};
     }
@@ -116,6 +139,13 @@ Cause diagnose_scale(const Reading& reading, double scale, double precision, boo
     return {"accumulation-factor",
             text(far, ", as from a factor for the accumulation steps or the ranks."),
             "divide once, by the count of the whole update."};
+  }
+  for (const auto& [factor, cause] : repeats(reading.split)) {
+    for (const auto& [count, id, what] : known_counts) {
+      if (!(count > 0 && count * precision < 0.25 && is(factor * total / count))) continue;
+      return {cause.id, text(cause.text, " Besides that, ", divided_by(count), ": ", what, "."),
+              text(cause.fix, " And ", kCountTargets)};
+    }
   }
   const double count = std::round(total / scale);
   if (counted && count * precision < 0.25 && is(total / count)) {

@@ -57,6 +57,14 @@ TEST(Diagnosis, NamesAWrongCount) {
   EXPECT_EQ(causes(prompted), Ids{"count-includes-prompts"});
 }
 
+TEST(Diagnosis, NamesAFactorOnTopOfAWrongCount) {
+  const Verdict verdict = judged(over(4 * (48 + 8)), kPairs);
+  EXPECT_EQ(ids_of(verdict), Ids{"accumulation-factor"});
+  EXPECT_THAT(verdict.message, HasSubstr("4 times too small, the number of micro-batches"));
+  EXPECT_THAT(verdict.message, HasSubstr("divided by 56, not by N = 48: labels are counted"));
+  EXPECT_EQ(causes(over(3 * 8 * 11), kThreeRanks), Ids{"world-factor"});
+}
+
 TEST(Diagnosis, InfersTheMicroBatches) {
   for (const Split& split :
        {kPairs, intended::microbatches(8, 3), Split{{{0, 5, 6}, {1, 2}, {3, 4, 7}}}}) {
