@@ -29,6 +29,19 @@ std::string name_of(const Preference& objective) {
   return name;
 }
 
+/// A cross-entropy term depends on the micro-batches even if they hold equally many pairs.
+Cause cut_by_microbatch(const Preference& objective) {
+  Cause cause = uneven_microbatches();
+  if (!has_loss(objective, "sft") && !has_loss(objective, "orpo")) return cause;
+  cause.text =
+      "the loss, with its sft term, is averaged in each micro-batch, although they differ in their "
+      "chosen tokens.";
+  cause.fix =
+      "divide that term by the chosen tokens of the whole update, or use one micro-batch. If this "
+      "is meant, set per_microbatch.";
+  return cause;
+}
+
 /// The same objective with one thing changed, for each thing that is commonly changed.
 std::vector<std::pair<Cause, Preference>> variants_of(const Preference& objective) {
   std::vector<std::pair<Cause, Preference>> variants;
@@ -124,7 +137,7 @@ class PairTask : public Task {
     const intended::Pairs pairs = pairs_of(log_probs);
     const Split cut = meant(split);
     if (!search.as_intended() && split) {
-      search.offer(uneven_microbatches(),
+      search.offer(cut_by_microbatch(objective_),
                    [&] { return intended::preference(objective_, pairs, *split); });
     }
     if (needs_reference(objective_)) vary_reference(pairs, cut, search);

@@ -55,11 +55,13 @@ class Variants {
 
   /// `base` under each other normaliser. `also` says how `base` differs from what was meant.
   void offer_normalisers(const PolicyGradient& base, const Cause& also = {}) const {
+    Normaliser simplest = meant_.normaliser;
+    if (simplest.scope >= Scope::generation) simplest.scope = effective(simplest.scope);
     const auto cause = [&](const std::string& id, const std::string& what, const std::string& how) {
       return Cause{id,
                    text("this is ", what, ", not ", meant_.name, ": ", how, ".",
                         also.id.empty() ? "" : " Also, ", also.text),
-                   text(remedy(meant_.normaliser), also.id.empty() ? "" : " Also, ", also.fix)};
+                   text(remedy(simplest), also.id.empty() ? "" : " Also, ", also.fix)};
     };
     const auto under = [&](const Normaliser& normaliser, const Cause& why) {
       if (effective(normaliser.scope) != normaliser.scope || same_as_meant(normaliser)) return;

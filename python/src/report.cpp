@@ -81,6 +81,7 @@ void bind_report(nb::module_& module) {
       .def_prop_ro("terms", &Report::terms)
       .def_prop_ro("min_cos", &Report::min_cos)
       .def_prop_ro("notes", &Report::notes)
+      .def_prop_ro("objective", [](const Report& report) { return report.reading().objective; })
       .def("reading", &Report::reading, nb::rv_policy::copy)
       .def("table", &Report::table)
       .def("to_json", &Report::to_json)

@@ -1,6 +1,4 @@
 // Batches of prompts and completions, and the judging of their readings.
-#include <nanobind/stl/pair.h>
-
 #include "python/src/binder.hpp"
 #include "xray/study.hpp"
 
@@ -62,8 +60,7 @@ const Binder binder(61, [](nb::module_& module) {
       .def(
           "judge",
           [](const Study& study, const Reading& reading, std::optional<Precision> log_probs) {
-            auto [report, intended] = study.judge(reading, log_probs);
-            return std::pair{std::move(report), std::move(intended)};
+            return study.judge(reading, log_probs).report;
           },
           nb::arg("reading"), nb::arg("log_probs").none());
 });

@@ -14,7 +14,6 @@ from token_xray._samples import Sample, SampleTrial
 from token_xray._scenarios._parts import words
 from token_xray._settings import Changes
 
-_PROMPTS = (3, 4, 2)
 _TURNED_OFF: dict[str, dict[str, Any]] = {
     "": {"dataset_num_proc": None, "pad_token": None},
     "WPO's weighting of the pairs": {"use_weighting": False},
@@ -23,7 +22,18 @@ _TURNED_OFF: dict[str, dict[str, Any]] = {
 _REPLACED = ("processing_class", "data_collator", "ref_model", "use_weighting")
 
 
-def _as_text(chosen: Sample, rejected: Sample) -> dict[str, str]:
+def _prompt_lengths(pairs: int, max_length: int | None) -> list[int]:
+    """They differ, and leave most of a row to its completion."""
+    if max_length is not None and max_length < 3:
+        raise ValueError(
+            f"{_trl.OPERATION}: a max_length of {max_length} has no room for a prompt, one more "
+            "token and EOS. Raise it to 3 or more."
+        )
+    longest = min(4, max_length // 3) if max_length else 4
+    return [max(longest - pair % 3, 1) for pair in range(pairs)]
+
+
+def as_text(chosen: Sample, rejected: Sample) -> dict[str, str]:
     """Without EOS, which the trainer adds."""
     return {
         "prompt": words(chosen.prompt),
@@ -52,13 +62,14 @@ def replay(
 ) -> Report:
     __tracebackhide__ = True
     args, changes, pairs = trainer.args, Changes(), rows_per_update(trainer)
-    longest = args.max_length and args.max_length - max(_PROMPTS)
+    prompts = _prompt_lengths(pairs, args.max_length)
+    longest = args.max_length and args.max_length - max(prompts)
     lengths = _trl.completion_lengths(lengths, 2 * pairs, longest)
     batch = preference_pairs(
         objective or preference(**_trl.settings_of(args, _core.Preference())),
         lengths[::2],
         lengths[1::2],
-        prompts=[_PROMPTS[pair % len(_PROMPTS)] for pair in range(pairs)],
+        prompts=prompts,
         per_microbatch=per_microbatch,
     )
     with undisturbed(), _trl.no_progress_bars():
@@ -66,7 +77,7 @@ def replay(
         pad_id = _trl.pad_id_of(trainer)
         trial = SampleTrial(_trl.OPERATION, batch, declared, pad_id)
         samples = trial.samples()
-        rows = list(map(_as_text, samples.rows[::2], samples.rows[1::2]))
+        rows = list(map(as_text, samples.rows[::2], samples.rows[1::2]))
         changes.add(
             "Replaced the dataset, the tokenizer and the reference by planted ones",
             "your rows' chat template and truncation, and which weights the reference holds",

@@ -180,7 +180,7 @@ def replay(
     with undisturbed(), _trl.no_progress_bars():
         given = {"seed": seed, "temperature": args.temperature, **options}
         declared = _trl.replay_options(trainer, changes, given)
-        trial = SampleTrial(_trl.OPERATION, batch, declared, _trl.pad_id_of(trainer))
+        trial = SampleTrial(_trl.OPERATION, batch, declared, _trl.pad_id_of(trainer), torch.float32)
         samples = trial.samples()
         script = _Script(trial, samples, args)
         rows = [{"prompt": prompt} for prompt in script.groups]
@@ -202,7 +202,7 @@ def replay(
         ) as new:
             model, new.args.beta = new.model, args.beta
             for planted in (samples.reference, samples.old_policy):
-                _trl.callable_by_trl(planted, temperature=args.temperature)
+                _trl.make_callable_by_trl(planted, temperature=args.temperature)
             if trainer.ref_model is trainer.model:
                 new.ref_model = model
             elif trainer.ref_model is not None or (args.beta and not hasattr(model, "peft_config")):

@@ -40,7 +40,7 @@ class Report:
 
     def __init__(self, core: _core.Report, objective: _core.Objective | None = None) -> None:
         self._core = core
-        self._objective = objective
+        self._objective = objective or core.objective
         # For one update among several, its sequences in ascending order.
         self._members: list[int] | None = None
 

@@ -45,14 +45,13 @@ def completion_lengths(given: Any, count: int, longest: int | None) -> list[int]
         limit = max(longest or max(_LENGTHS), 2)
         cycle = itertools.cycle(2 + (length - 2) % (limit - 1) for length in _LENGTHS)
         return list(itertools.islice(cycle, count))
-    if isinstance(given, str):
+    if not isinstance(plain(given), list):
         raise ValueError(
             f"{OPERATION}: for this trainer, lengths must be a list of completion lengths, not "
             f"{given!r}."
         )
-    parts = [part if isinstance(part, list) else [part] for part in plain([given])]
-    flat = (item for part in parts[0] for item in (part if isinstance(part, list) else [part]))
-    lengths = integers(OPERATION, "lengths", flat)
+    parts = (part if isinstance(part, list) else [part] for part in plain(given))
+    lengths = integers(OPERATION, "lengths", itertools.chain.from_iterable(parts))
     if len(lengths) != count:
         raise ValueError(
             f"{OPERATION}: one update of this trainer needs {count} completions, but there are "
@@ -89,10 +88,11 @@ def turn_off(args: Any, groups: Mapping[str, Mapping[str, Any]], changes: Change
         vars(args).update({name: values[name] for name in old})
 
 
-def callable_by_trl(model: Any, **settings: Any) -> Any:
+def make_callable_by_trl(model: Any, **settings: Any) -> None:
+    """Out of autocast's reach, so that its ratios can lie within a clip range as narrow as GSPO's."""
     if _add_fused_head is not None:
         _add_fused_head(model, **settings)
-    return model
+    model.forward = torch.autocast(model.device.type, enabled=False)(model.forward)
 
 
 def adapter_is_off(model: Any) -> bool:

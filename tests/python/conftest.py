@@ -1,4 +1,3 @@
-import fcntl
 import os
 import subprocess
 from pathlib import Path
@@ -48,17 +47,8 @@ def mean_of_means():
 
 def _side_environment(*requirements):
     """An interpreter with these packages over the development environment's PyTorch."""
-    prefix = os.environ["TOKEN_XRAY_PREFIX"]
-    folder = Path("-".join([prefix, *requirements]).replace("==", "-"))
-    python, complete = folder / "bin/python", folder / ".complete"
-    with open(f"{folder}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not complete.exists():
-            venv = [f"{prefix}/bin/python", "-m", "venv", "--clear", "--system-site-packages"]
-            subprocess.run([*venv, folder], check=True)
-            subprocess.run([python, "-m", "pip", "install", "-q", *requirements], check=True)
-            complete.touch()
-    return python
+    script = Path(__file__).resolve().parents[2] / "tools/side-python"
+    return Path(subprocess.check_output([script, *requirements], text=True).strip())
 
 
 @pytest.fixture(scope="session")

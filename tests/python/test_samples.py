@@ -59,6 +59,34 @@ def test_the_variant_that_fits_is_named(objective, expected):
     assert cause(xray_samples(dapo_step, batch)) == expected
 
 
+def test_a_saved_report_keeps_its_objective():
+    report = xray_samples(dapo_step, rollout_groups(intended.trl_grpo("grpo")))
+    loaded = token_xray.Report.from_json(report.to_json())
+    assert loaded.intended == report.intended
+    assert cause(loaded) == "loss-dapo"
+
+
+def test_a_token_mean_per_rank_is_named():
+    def step(model, samples):
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        own = slice(torch.distributed.get_rank(), None, 2)
+        rows = samples.rows[own]
+        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row.ids) for row in rows], True)
+        scores = wrapped(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])
+        rewards = torch.tensor([row.reward for row in samples.rows]).view(-1, 4)
+        centred = (rewards - rewards.mean(1, keepdim=True)).flatten()[own]
+        gains = [
+            advantage * score[len(row.prompt) - 1 : len(row.ids) - 1]
+            for row, score, advantage in zip(rows, scores, centred, strict=True)
+        ]
+        (-torch.cat(gains).mean()).backward()
+
+    batch = rollout_groups(intended.trl_grpo(scale_rewards="none"))
+    report = xray_samples(step, batch, world=2)
+    assert report.split == [[[0, 2, 4, 6]], [[1, 3, 5, 7]]]
+    assert cause(report) in ("loss-per-rank", "loss-bnpo")
+
+
 def test_equal_rewards_are_no_reading():
     batch = rollout_groups(intended.trl_grpo(), [[3, 4, 5, 6]], [[1, 1, 1, 1]])
     report = xray_samples(dapo_step, batch)

@@ -1,5 +1,6 @@
 """xray_trainer on TRL's DPOTrainer and GRPOTrainer, right and broken."""
 
+import sys
 import types
 
 import pytest
@@ -11,6 +12,7 @@ from peft import LoraConfig
 from token_xray import intended, xray_trainer
 from token_xray._scenarios._parts import tokenizer
 from token_xray._scenarios._trl_trainers import dpo_trainer, grpo_trainer, small_llama
+from token_xray._torchrun import torchrun
 
 
 def cause(report):
@@ -57,6 +59,7 @@ def test_grpo_trainer_implements_its_config():
         {"f_divergence_type": "js_divergence", "loss_type": "ipo"},
         {"f_divergence_type": "alpha_divergence", "loss_type": "sigmoid_norm"},
         {"precompute_ref_log_probs": True, "max_length": 8, "pad_to_multiple_of": 16},
+        {"max_length": 3},
     ],
     ids=str,
 )
@@ -96,6 +99,14 @@ def test_clipped_tokens_read_zero():
     pairs = zip(sum(report.weights, []), sum(report.intended, []), strict=True)
     clipped = [read for read, meant in pairs if meant == 0]
     assert len(clipped) >= 8 and not any(clipped)
+
+
+def test_gspos_narrow_clip_range_is_checked_under_autocast():
+    gspo = {"loss_type": "grpo", "importance_sampling_level": "sequence", "num_iterations": 2}
+    with grpo_trainer(8, 8, bf16=True, epsilon=3e-4, epsilon_high=4e-4, **gspo) as trainer:
+        xray_trainer(trainer).assert_weights()
+        trainer.epsilon_low = trainer.epsilon_high = 0.2
+        assert cause(xray_trainer(trainer)).startswith("clip-")
 
 
 def test_dpo_means_that_are_added_up_are_named():
@@ -225,6 +236,27 @@ def test_the_trainer_trains_afterwards_as_it_would_have():
     assert not torch.equal(after, untrained)
 
 
+def test_trainers_under_torchrun():
+    """Groups of four over ranks of six rows, so one group lies on both."""
+    printed = torchrun(2, [sys.executable, __file__], timeout=600)
+    assert "outcomes: pass pass pass loss-bnpo on 2 ranks" in printed
+
+
+def on_each_rank():
+    reports = []
+    for configured in (
+        dpo_trainer(),
+        grpo_trainer(3, 2, loss_type="bnpo", num_iterations=2, beta=0.04),
+        grpo_trainer(3, 1, steps_per_generation=2),
+    ):
+        with configured as trainer:
+            reports.append(xray_trainer(trainer))
+    with grpo_trainer(3, 2, loss_type="bnpo") as trainer:
+        reports.append(xray_trainer(trainer, objective=intended.trl_grpo("dapo")))
+    outcomes = " ".join(cause(report) or "pass" for report in reports)
+    print(f"outcomes: {outcomes} on {len(reports[0].split)} ranks")
+
+
 def test_lengths_are_those_of_the_completions():
     with grpo_trainer(size=2, steps=1, num_generations=2) as trainer:
         assert xray_trainer(trainer, [[5, 16]]).targets == [5, 16]
@@ -233,3 +265,7 @@ def test_lengths_are_those_of_the_completions():
                 xray_trainer(trainer, lengths)
         with pytest.raises(TypeError, match="trl_grpo, trl_rloo"):
             xray_trainer(trainer, objective=intended.preference())
+
+
+if __name__ == "__main__":
+    on_each_rank()

@@ -1,5 +1,6 @@
 """What the scenarios share. Each function imports the libraries that it needs."""
 
+import importlib.metadata
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,15 @@ from typing import Any
 from token_xray import _core
 
 LENGTHS = [5, 9, 3, 12, 7, 4, 10, 6]
+
+
+def release_is(library: str, series: str) -> bool:
+    """Whether the installed release is this one, or one of this series."""
+    return f"{importlib.metadata.version(library)}.".startswith(f"{series}.")
+
+
+def scaled(weights: list[list[float]], factor: float) -> list[list[float]]:
+    return [[w * factor for w in row] for row in weights]
 
 
 def token_mean_panel(report: Any, cause: str = "", weights: Any = None) -> _core.Panel:

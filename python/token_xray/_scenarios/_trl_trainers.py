@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from token_xray._scenarios._parts import one_update, tokenizer
+from token_xray._scenarios._parts import one_update, tokenizer, train
 
 _VOCAB = 32
 
@@ -34,6 +34,23 @@ def dpo_trainer(size: int = 2, steps: int = 2, **settings: Any) -> Iterator[Any]
         )
 
 
+def dpo_step(model: Any, samples: Any) -> None:
+    """Trains the pairs in two micro-batches."""
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    from token_xray._dpo import as_text
+    from token_xray._trl import no_progress_bars
+
+    rows = Dataset.from_list(list(map(as_text, samples.rows[::2], samples.rows[1::2])))
+    words = tokenizer(model.config.vocab_size)
+    with one_update(len(rows) // 2, 2) as common, no_progress_bars():
+        args = DPOConfig(**common)
+        train(
+            DPOTrainer(model, samples.reference, args, train_dataset=rows, processing_class=words)
+        )
+
+
 def _length(completions: list[str], **_: Any) -> list[float]:
     return [float(len(completion)) for completion in completions]
 
@@ -41,13 +58,17 @@ def _length(completions: list[str], **_: Any) -> list[float]:
 @contextmanager
 def grpo_trainer(size: int = 2, steps: int = 4, **settings: Any) -> Iterator[Any]:
     from datasets import Dataset
+    from safetensors.torch import save_model
     from trl import GRPOConfig, GRPOTrainer
 
     with one_update(size, steps) as common:
         model = small_llama()
         # With a KL term, the trainer loads its reference from the model's path.
         if settings.get("beta"):
-            model.save_pretrained(common["output_dir"])
+            # The model's own save_pretrained writes on rank 0 only.
+            model.config.architectures = [type(model).__name__]
+            model.config.save_pretrained(common["output_dir"])
+            save_model(model, f"{common['output_dir']}/model.safetensors")
             model.config.name_or_path = common["output_dir"]
         yield GRPOTrainer(
             model,

@@ -1,6 +1,5 @@
 """The transformers Trainer."""
 
-import importlib.metadata
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +8,19 @@ from typing import Any
 import token_xray
 from token_xray import _core
 from token_xray._scenarios import Scenario
-from token_xray._scenarios._parts import LENGTHS, one_update, token_mean_panel, tokenizer, train
+from token_xray._scenarios._parts import (
+    LENGTHS,
+    one_update,
+    release_is,
+    scaled,
+    token_mean_panel,
+    tokenizer,
+    train,
+)
 
 
 def _release_is(series: str) -> bool:
-    return importlib.metadata.version("transformers").startswith(series + ".")
+    return release_is("transformers", series)
 
 
 @dataclass
@@ -48,17 +55,13 @@ class _Step:
             self.logged_loss = train(transformers.Trainer(model, args, collator, rows))
 
 
-def _scaled(weights: list[list[float]], factor: float) -> list[list[float]]:
-    return [[w * factor for w in row] for row in weights]
-
-
 def _counts_first_labels(report: Any) -> _core.Panel:
     weights = _core.fixed_denominator(report.targets, sum(report.lengths))
     return token_mean_panel(report, "count-before-shift", weights)
 
 
 def _judged(report: Any, first_labels: bool = True, local_mean: bool = False) -> _core.Panel:
-    """A token mean is expected, except from the two old releases whose faults are known.
+    """A token mean is expected, except from the old releases whose faults are known.
 
     `local_mean` says that the loss is one that did not take the update's count in 5.9.
     """
@@ -67,8 +70,11 @@ def _judged(report: Any, first_labels: bool = True, local_mean: bool = False) ->
         means = _core.mean_of_microbatch_means(report.targets, report.split)
         if _release_is("4.45"):
             return token_mean_panel(report, "microbatch-mean", means)
+        if _release_is("5.5.1") and first_labels and not local_mean:
+            weights = _core.fixed_denominator(report.targets, passes * sum(report.lengths))
+            return token_mean_panel(report, "accumulation-factor", weights)
         if _release_is("5.9") and local_mean:
-            return token_mean_panel(report, "microbatch-sum", _scaled(means, passes))
+            return token_mean_panel(report, "microbatch-sum", scaled(means, passes))
     if _release_is("5.9") and first_labels:
         return _counts_first_labels(report)
     return token_mean_panel(report)
@@ -109,7 +115,7 @@ def _pad_is_eos() -> _core.Panel:
     report = token_xray.xray(step, LENGTHS, ends_with_eos=True)
     weights = _core.labels_equal_to_pad_masked(report.targets)
     if _release_is("5.9"):
-        weights = _scaled(weights, 1 - len(LENGTHS) / sum(report.targets))
+        weights = scaled(weights, 1 - len(LENGTHS) / sum(report.targets))
     return token_mean_panel(report, "lost-eos", weights)
 
 
@@ -152,7 +158,7 @@ SCENARIOS = [
     Scenario(f"trainer-{name}", f"Trainer, {title}", measure, ("accelerate",), faults)
     for name, title, measure, faults in (
         ("one-batch", "one batch of 8", _one_batch, (5,)),
-        ("accumulation", "4 micro-batches of 2", _accumulation, (1, 5)),
+        ("accumulation", "4 micro-batches of 2", _accumulation, (1, 5, 8)),
         ("shuffled", "4 micro-batches of 2 in another order", _shuffled, ()),
         ("left-padding", "left padding, first labels masked", _left_padding, ()),
         (

@@ -2,23 +2,56 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from typing import Any
 
 import token_xray
 from token_xray import _core
 from token_xray._scenarios import Scenario
-from token_xray._scenarios._trl_trainers import dpo_trainer, grpo_trainer
+from token_xray._scenarios._parts import release_is, scaled
+from token_xray._scenarios._trl_trainers import dpo_step, dpo_trainer, grpo_trainer
+
+
+def _panel(report: Any, cause: str = "", weights: Any = None) -> _core.Panel:
+    return _core.weight_panel(report._core, report._objective, _core.Expectation(cause, weights))
 
 
 def _measure(configured: Callable[..., Any], **settings: Any) -> _core.Panel:
     with configured(**settings) as trainer:
         report = token_xray.xray_trainer(trainer)
-    return _core.weight_panel(report._core, report._objective, _core.Expectation())
+    share = trainer.args.gradient_accumulation_steps / settings.get("steps_per_generation", inf)
+    if release_is("trl", "1.7") and share not in (0, 1):
+        return _panel(report, "generation-tokens", scaled(report.intended, share))
+    return _panel(report)
 
 
-def _dpo(name: str, title: str, faults: tuple[int, ...] = (), **settings: Any) -> Scenario:
+def _gspo_under_a_token_mean() -> _core.Panel:
+    gspo = {"importance_sampling_level": "sequence", "num_iterations": 2}
+    with grpo_trainer(loss_type="dapo", **gspo) as trainer:
+        published = token_xray.intended.trl_grpo("grpo", importance_sampling_level="sequence")
+        report = token_xray.xray_trainer(trainer, objective=published)
+    mean = sum(report.targets) / len(report.targets)
+    return _panel(
+        report, "loss-dapo", [[w * len(row) / mean for w in row] for row in report.intended]
+    )
+
+
+def _dpo_in_a_step() -> _core.Panel:
+    """This needs nothing but the constructor, so it also runs on releases before 1.0."""
+    import torch
+
+    batch = token_xray.preference_pairs(
+        token_xray.intended.preference(), [3, 7, 2, 5], [12, 4, 6, 2]
+    )
+    report = token_xray.xray_samples(dpo_step, batch, dtype=torch.float32)
+    if release_is("trl", "0.13") and release_is("transformers", "4.48"):
+        return _panel(report, "accumulation-factor", scaled(report.intended, 2))
+    return _panel(report)
+
+
+def _dpo(name: str, title: str, **settings: Any) -> Scenario:
     measure = partial(_measure, dpo_trainer, **settings)
-    return Scenario(f"trl-dpo-{name}", f"DPOTrainer, {title}", measure, ("trl",), faults)
+    return Scenario(f"trl-dpo-{name}", f"DPOTrainer, {title}", measure, ("trl",))
 
 
 def _grpo(name: str, title: str, faults: tuple[int, ...] = (), **settings: Any) -> Scenario:
@@ -27,8 +60,9 @@ def _grpo(name: str, title: str, faults: tuple[int, ...] = (), **settings: Any) 
 
 
 SCENARIOS = [
-    _dpo("sigmoid", "sigmoid over 2 micro-batches", (29,), loss_type="sigmoid"),
+    _dpo("sigmoid", "sigmoid over 2 micro-batches", loss_type="sigmoid"),
     _dpo("ipo", "ipo over 2 micro-batches", loss_type="ipo"),
+    Scenario("trl-dpo-step", "DPOTrainer, built inside a step", _dpo_in_a_step, ("trl",), (29,)),
     _grpo("grpo", "grpo", loss_type="grpo"),
     _grpo("bnpo", "bnpo", loss_type="bnpo"),
     _grpo("dapo", "dapo", loss_type="dapo"),
@@ -46,9 +80,15 @@ SCENARIOS = [
     _grpo(
         "gspo",
         "grpo with sequence-level ratios",
-        (32,),
         loss_type="grpo",
         importance_sampling_level="sequence",
         num_iterations=2,
+    ),
+    Scenario(
+        "trl-grpo-gspo-token-mean",
+        "GRPOTrainer, sequence-level ratios under dapo, against GSPO",
+        _gspo_under_a_token_mean,
+        ("trl",),
+        (32,),
     ),
 ]
