@@ -127,7 +127,10 @@ void diagnose_weights(const Comparison& comparison, const Objective& intended, D
 Diagnosis diagnose(const Comparison& comparison, const Objective& intended) {
   const Reading& reading = comparison.reading;
   Diagnosis found;
-  diagnose_weights(comparison, intended, found);
+  // One rank's own share of the weights would look like lost sequences and a wrong scale.
+  if (std::ranges::count(reading.findings, "never-reduced", &Cause::id) == 0) {
+    diagnose_weights(comparison, intended, found);
+  }
   // Under another loss the weights are only estimates, so a failure to explain them says nothing.
   const bool unexplained = !(reading.terms.unexplained <= comparison.tolerance);
   const bool unknown = !found.causes.empty() && found.causes[0].id == "unknown";

@@ -17,6 +17,7 @@ struct Part {
   std::string digest;
   std::vector<Fed> fed;
   std::string wrapper;
+  Stepped stepped;
 };
 
 Part parse_part(const std::string& packed) {
@@ -24,7 +25,8 @@ Part parse_part(const std::string& packed) {
   Part part{Report::from_json(json.at("report").get_ref<const std::string&>()).reading(),
             json.at("digest"),
             {},
-            json.at("wrapper")};
+            json.at("wrapper"),
+            json.at("stepped")};
   for (const auto& pass : json.at("fed")) {
     Fed& runs = part.fed.emplace_back();
     for (const auto& run : pass) runs.push_back({run.at(0), run.at(1)});
@@ -156,6 +158,33 @@ void add_new(std::vector<Item>& items, const std::vector<Item>& more, Key key = 
   }
 }
 
+/// Why the gradients that were read may not be what the ranks were updated with.
+std::optional<Cause> doubt_about_update(const std::vector<Part>& parts,
+                                        const std::optional<Cause>& finding) {
+  std::vector<int> resting;
+  for (int r = 0; r < std::ssize(parts); ++r) {
+    if (parts[r].stepped == Stepped::no) resting.push_back(r);
+  }
+  if (!finding && !resting.empty() && resting.size() < parts.size()) {
+    return Cause{"rank-without-update",
+                 text("rank", resting.size() > 1 ? "s " : " ", listed(resting),
+                      " made no optimizer step while others did. Unless the new weights are sent "
+                      "there, the replicas drift apart."),
+                 "step on every rank, even one that has no targets. If one rank updates for all, "
+                 "end the measured step after backward."};
+  }
+  if (finding && finding->id == "never-reduced" &&
+      std::ranges::count(parts, Stepped::with_collectives, &Part::stepped) > 0) {
+    return Cause{
+        "reduced-in-optimizer",
+        "the optimizer is given gradients that are not reduced, and then makes collective "
+        "calls of its own, so what it applies cannot be read.",
+        "if it is meant to reduce them, do the same reduction in the measured step, in "
+        "place of the optimizer step. If not, run the forward pass through the DDP wrapper."};
+  }
+  return std::nullopt;
+}
+
 /// The reading to build on: a spoilt one if there is any, or else the first with weights.
 Reading compared(const std::vector<Part>& parts) {
   std::optional<int> first;
@@ -177,6 +206,7 @@ Reading compared(const std::vector<Part>& parts) {
 
   const std::optional<Cause> finding = Comparison(parts, *first, tolerance).finding();
   Reading merged = parts[finding ? *first : *least_pure].reading;
+  if (const auto doubt = doubt_about_update(parts, finding)) return without_reading(merged, *doubt);
   if (finding) merged.findings.insert(merged.findings.begin(), *finding);
   // The reduction mixed in the rounding of every rank.
   merged.tolerance = tolerance;
@@ -215,7 +245,8 @@ std::string run_note(const std::vector<Part>& parts) {
 }  // namespace
 
 std::string rank_part(const Reading& reading, const Batch& batch,
-                      const std::vector<std::vector<int64_t>>& passes, const std::string& wrapper) {
+                      const std::vector<std::vector<int64_t>>& passes, const std::string& wrapper,
+                      Stepped stepped) {
   std::vector<Fed> fed;
   if (!passes.empty()) {
     const TokenFinder finder(batch);
@@ -224,7 +255,8 @@ std::string rank_part(const Reading& reading, const Batch& batch,
   return dump({{"report", make_report(reading).to_json()},
                {"digest", layout_digest(batch.layout)},
                {"fed", fed},
-               {"wrapper", wrapper}});
+               {"wrapper", wrapper},
+               {"stepped", stepped}});
 }
 
 Report merge_ranks(std::string_view operation, const std::vector<std::string>& packed) {
@@ -241,7 +273,7 @@ Report merge_ranks(std::string_view operation, const std::vector<std::string>& p
   const bool observed =
       std::ranges::any_of(parts, [](const Part& part) { return !part.reading.split.empty(); });
   std::vector<std::vector<Fed>> fed;
-  for (const auto& [reading, digest, passes, wrapper] : parts) {
+  for (const auto& [reading, digest, passes, wrapper, stepped] : parts) {
     if (observed) merged.split.push_back(reading.split.empty() ? Split(1)[0] : reading.split[0]);
     merged.pass_positions.insert(merged.pass_positions.end(), reading.pass_positions.begin(),
                                  reading.pass_positions.end());

@@ -60,6 +60,10 @@ void bind_states(nb::module_& module) {
 const Binder binder(40, [](nb::module_& module) {
   bind_samplers(module);
   bind_states(module);
+  nb::enum_<Stepped>(module, "Stepped")
+      .value("no", Stepped::no)
+      .value("alone", Stepped::alone)
+      .value("with_collectives", Stepped::with_collectives);
   module.def("rank_part", &rank_part);
   module.def("merge_ranks", &merge_ranks);
 });

@@ -19,17 +19,21 @@ import torch.distributed as dist
 
 from token_xray import _core
 from token_xray._rank_states import POLL_SECONDS, RankFailure, State, all_finished, collective_calls
-from token_xray._wrappers import Wrappers
+from token_xray._reduction import Reduction
 
 _measurements = itertools.count()
 
 
+def _in_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def among_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return _in_group() and dist.get_world_size() > 1
 
 
 def _one_of_several_processes() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") != "1"
+    return dist.is_available() and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 @contextmanager
@@ -124,12 +128,15 @@ class Peers:
         # Set where a launcher watches the ranks and merges their parts itself.
         self.supervised = False
         self._operation, self._timeout = operation, timeout
-        self._wrappers = Wrappers()
+        self._reduction: Reduction | None = None
         self._board: _Board | None = None
 
     def run(self, body: Callable[[], Any], probe: Any, types: set[torch.dtype]) -> Any:
         """Calls the user's code. The types that gradients were reduced in join `types`."""
         __tracebackhide__ = True
+        if not (_in_group() or _one_of_several_processes()):
+            return body()
+        self._reduction = Reduction(self._operation, probe, types)
         result, before = None, 0
         with ExitStack() as stack:
             if board := self._joined():
@@ -139,7 +146,7 @@ class Peers:
             if board or (_one_of_several_processes() and not self.supervised):
                 stack.enter_context(_collective_timeout(self._timeout))
             try:
-                with self._wrappers.watching(probe, types):
+                with self._reduction.watching():
                     result = body()
                 # The step may have started the process group itself.
                 if not (board := self._joined()):
@@ -157,15 +164,18 @@ class Peers:
         return result
 
     def part(self, reading: _core.Reading, batch: _core.Batch, passes: list[list[int]]) -> str:
-        return _core.rank_part(reading, batch, passes, self._wrappers.names())
+        if self._reduction is None:
+            return _core.rank_part(reading, batch, passes, "", _core.Stepped.no)
+        wrappers, stepped = self._reduction.wrappers(), self._reduction.stepped
+        return _core.rank_part(reading, batch, passes, wrappers, stepped)
 
     def report(
         self, reading: _core.Reading, batch: _core.Batch, passes: list[list[int]]
     ) -> _core.Report:
         """The report of all ranks together, on each of them."""
-        if self._board is not None:
+        if board := self._joined():
             own = State("finished", detail=self.part(reading, batch, passes))
-            parts = self._board.exchange(own, self._timeout + _core.GRACE_SECONDS)
+            parts = board.exchange(own, self._timeout + _core.GRACE_SECONDS)
             return _core.merge_ranks(self._operation, parts)
         if _one_of_several_processes():
             reading = _core.Reading(reading)

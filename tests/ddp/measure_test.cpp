@@ -60,6 +60,15 @@ TEST(MeasureDdp, ReadsAnOptimizerStepInBfloat16OnAGivenSplit) {
   EXPECT_EQ(report.split(), (xray::Split{{{1}}, {{2}, {0}}}));
 }
 
+TEST(MeasureDdp, ARankThatSkipsItsOptimizerStepNeverPasses) {
+  const auto step = [](Probe& model, const Sequences& all, Rank& rank,
+                       torch::optim::Optimizer& optimizer) {
+    steps::token_mean(model, all, rank);
+    if (rank.index() == 0) optimizer.step();
+  };
+  EXPECT_EQ(cause_of(xray::measure_ddp(step)), "gradient-never-applied");
+}
+
 TEST(MeasureDdp, NoSyncMakesNoCollectiveCall) {
   const auto step = [](Probe& model, const Sequences& all, Rank& rank) {
     xray::Ddp ddp(model, rank);

@@ -98,11 +98,56 @@ def rescaled_on_rank_1(model, sequences):
     model.get_input_embeddings().weight.grad *= 1 + dist.get_rank()
 
 
-def reduced_by_hand(model, sequences):
+def add_up(parameters, dtype=torch.float64):
+    for gradient in (p.grad for p in parameters if p.grad is not None):
+        sent = gradient.to(dtype)
+        dist.all_reduce(sent)
+        gradient.copy_(sent)
+
+
+def reduced_by_hand(model, sequences, dtype=torch.float64):
     backward(model, sequences, factor=1)
-    for parameter in model.parameters():
-        if parameter.grad is not None:
-            dist.all_reduce(parameter.grad)
+    add_up(model.parameters(), dtype)
+
+
+def small_error_beside_a_bfloat16_count(model, sequences):
+    dist.all_reduce(torch.ones((), dtype=torch.bfloat16))
+    under_ddp(model, sequences, factor=2.001)
+
+
+def reduced_by_the_optimizer(model, sequences):
+    class Reducing(torch.optim.SGD):
+        def step(self):
+            add_up(model.parameters())
+            super().step()
+
+    backward(model, sequences, factor=1)
+    Reducing(model.parameters()).step()
+
+
+def only_rank_0_steps(model, sequences):
+    under_ddp(model, sequences)
+    if dist.get_rank() == 0:
+        torch.optim.SGD(model.parameters()).step()
+
+
+def sharded_from_outside(model, sequences):
+    from torch.distributed.fsdp import fully_shard
+
+    class Outer(torch.nn.Module):
+        def forward(self, *args, **kwargs):
+            return self.inner(*args, **kwargs)
+
+    outer = Outer()
+    outer.inner = model
+    backward(fully_shard(outer, mesh=dist.init_device_mesh("cpu", (2,))), sequences)
+
+
+def under_fsdp1(model, sequences):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    cpu = torch.device("cpu")
+    backward(FullyShardedDataParallel(model, use_orig_params=True, device_id=cpu), sequences)
 
 
 def never_leaves_no_sync(model, sequences):
@@ -187,6 +232,19 @@ CASES = {
     "only rank 1 is wrong": (measured(rescaled_on_rank_1), "ranks-disagree", "DDP"),
     "no_sync to the end": (measured(never_leaves_no_sync), "never-reduced", "DDP"),
     "reduced by hand": (measured(reduced_by_hand), "pass", "no data-parallel wrapper"),
+    "reduced by hand in bfloat16": (
+        measured(functools.partial(reduced_by_hand, dtype=torch.bfloat16)),
+        "pass",
+        "no data-parallel wrapper",
+    ),
+    "a bfloat16 count": (measured(small_error_beside_a_bfloat16_count), "common-scale", "DDP"),
+    "reduced by the optimizer": (
+        measured(reduced_by_the_optimizer),
+        "reduced-in-optimizer",
+        "no data-parallel wrapper",
+    ),
+    "only rank 0 steps": (measured(only_rank_0_steps), "rank-without-update", "DDP"),
+    "fsdp2 round another module": (measured(sharded_from_outside), "pass", "FSDP2"),
     "sharded optimizer": (measured(sharded_optimizer), "pass", "DDP"),
     "accumulation under join": (measured(uneven_inputs), "ranks-disagree", "DDP"),
     "fsdp2 without the world factor": (
@@ -239,14 +297,15 @@ def measure_all():
     outcomes["skips"] = failure_when_rank_1(lambda: None)
     store = dist.distributed_c10d._get_default_store()
     outcomes["freezes"] = failure_when_rank_1(lambda: store.get("go"), lambda: store.set("go", "1"))
-    try:
-        xray(step, LENGTHS, seed=dist.get_rank())
-    except ValueError as error:
-        outcomes["own seed"] = str(error)
-    try:
-        sweep_oom(step, LENGTHS)
-    except ValueError as error:
-        outcomes["sweep"] = str(error)
+    for name, refused in (
+        ("own seed", measured(step, seed=dist.get_rank())),
+        ("sweep", lambda: sweep_oom(step, LENGTHS)),
+        ("fsdp1", measured(under_fsdp1)),
+    ):
+        try:
+            refused()
+        except (TypeError, ValueError) as error:
+            outcomes[name] = str(error)
     backend = dist.group.WORLD._get_backend(torch.device("cpu"))
     outcomes["timeout"] = backend.options._timeout.total_seconds()
     return json.dumps(outcomes)
@@ -278,7 +337,8 @@ def test_ranks_without_a_launcher_name_the_one_that_failed(on_ranks):
     assert first["timeout"] > 900
 
 
-def test_a_sweep_among_ranks_is_refused(on_ranks):
+def test_what_cannot_be_read_on_ranks_is_refused(on_ranks):
+    assert "(FSDP1) flattens the probe's parameters" in on_ranks[0]["fsdp1"]
     assert "a Python sweep covers one process" in on_ranks[0]["sweep"]
 
 

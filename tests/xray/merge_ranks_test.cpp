@@ -91,6 +91,27 @@ TEST_F(MergeRanks, RanksThatKeepOnlyTheirOwnSequencesNeverReduced) {
   EXPECT_EQ(cause(rank(0, .5, .1), rank(1, 0, .5)), "ranks-disagree");
 }
 
+TEST_F(MergeRanks, UnreducedWeightsAreNotBlamedOnTheNormaliserToo) {
+  EXPECT_EQ(check_token_mean(merged(rank(0, .5, 0), rank(1, 0, .5))).causes.size(), 1);
+}
+
+TEST_F(MergeRanks, AnUpdateThatMayDifferFromTheGradientGivesNoReading) {
+  using enum Stepped;
+  const auto outcome = [&](bool reduced, Stepped first, Stepped second) {
+    const Verdict verdict = check_token_mean(merge_ranks(
+        "test", {rank_part(reduced ? right : rank(0, .5, 0), batch, {}, "", first),
+                 rank_part(reduced ? rank(1, .25, .25) : rank(1, 0, .5), batch, {}, "", second)}));
+    return std::pair(verdict.outcome, verdict.passed() ? "" : verdict.causes[0].id);
+  };
+  using testing::Pair;
+  EXPECT_THAT(outcome(true, alone, alone), Pair(Outcome::pass, ""));
+  EXPECT_THAT(outcome(true, with_collectives, with_collectives), Pair(Outcome::pass, ""));
+  EXPECT_THAT(outcome(true, alone, no), Pair(Outcome::no_reading, "rank-without-update"));
+  EXPECT_THAT(outcome(false, alone, alone), Pair(Outcome::fail, "never-reduced"));
+  EXPECT_THAT(outcome(false, with_collectives, with_collectives),
+              Pair(Outcome::no_reading, "reduced-in-optimizer"));
+}
+
 TEST_F(MergeRanks, ARankWithoutAGradientDisagreesWithOneThatHasIt) {
   Reading idle = without_reading(right, trouble::no_gradient());
   idle.split = {};
