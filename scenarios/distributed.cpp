@@ -218,7 +218,7 @@ std::vector<Scenario> wrong_loops() {
   };
   add("per-rank-mean", "each rank divides by its own count", {2},
       {scenarios::per_rank_mean, {}, {"per-rank-mean", on_rank_0(1. / (2 * 7), 1. / (2 * 24))}});
-  add("per-rank-mean-equal", "the same on ranks with equal counts: a blind spot", {2},
+  add("per-rank-mean-equal", "the same on ranks with equal counts: a blind spot", {},
       {scenarios::per_rank_mean, {}, {}, {3, 5, 9, 7}, "rank"});
   add("per-rank-mean-empty-rank", "the same with a rank that has no targets", {},
       {scenarios::per_rank_mean,

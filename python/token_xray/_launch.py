@@ -1,5 +1,7 @@
 """Starts Python processes that end with their launcher, and runs a function on ranks."""
 
+import io
+import marshal
 import os
 import pickle
 import platform
@@ -9,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from types import CodeType
 from typing import IO, Any
 
 from token_xray import _core
@@ -87,8 +90,17 @@ def end_of(file: IO[bytes]) -> bytes:
 def _pickled(operation: str, function: Callable[[], str]) -> bytes:
     import cloudpickle
 
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            # cloudpickle may drop the file's name, which a rank's traceback needs.
+            if isinstance(value, CodeType):
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
+
     try:
-        return cloudpickle.dumps(function)
+        pickled = io.BytesIO()
+        Pickler(pickled).dump(function)
+        return pickled.getvalue()
     except Exception as error:
         raise TypeError(
             f"{operation}: the step cannot be sent to another process ({error}). Create locks, "

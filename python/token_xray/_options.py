@@ -52,6 +52,10 @@ class Options:
             raise ValueError(
                 f"{operation}: the tolerance must be finite and at least 0, but is {options.tolerance}."
             )
+        if not isinstance(options.timeout, int | float):
+            raise TypeError(
+                f"{operation}: the timeout must be a number of seconds, but is {options.timeout!r}."
+            )
         if options.autocast is not None and (
             options.autocast not in (torch.bfloat16, torch.float16)
             or options.dtype == torch.float64

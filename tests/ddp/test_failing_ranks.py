@@ -45,6 +45,8 @@ def test_a_failing_rank_is_named_with_its_output(family, misbehaves, timeout, ki
     assert words in str(failure)
     assert "last words of 1" in str(failure)
     assert failure.output in str(failure)
+    if kind == "threw":
+        assert "(misbehaves if dist.get_rank() == 1" in failure.output
     family.assert_leaves_nothing()
 
 

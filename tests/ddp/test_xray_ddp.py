@@ -217,6 +217,32 @@ def replayed_trainer():
         return xray_trainer(transformers.Trainer(model, args, collator, rows))
 
 
+def trainer_without_the_probe(average):
+    """How far an ordinary model's update is from a token mean's, and from a per-rank mean's."""
+    import transformers
+    from token_xray._scenarios._parts import one_update, train
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=64, hidden_size=32, intermediate_size=8, num_hidden_layers=1, head_dim=2
+    )
+    model = transformers.LlamaForCausalLM(config)
+    rows = [torch.randint(64, (1, length)) for length in (3, 12)]
+    table = model.get_input_embeddings().weight
+    short, long = (torch.autograd.grad(model(ids, labels=ids).loss, table)[0] for ids in rows)
+    before = table.detach().clone()
+    plain_sgd = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0}
+    with one_update(size=1, steps=1) as settings:
+        args = transformers.TrainingArguments(
+            average_tokens_across_devices=average, **plain_sgd, **settings
+        )
+        dataset = [{"input_ids": ids[0], "labels": ids[0]} for ids in rows]
+        train(transformers.Trainer(model, args, train_dataset=dataset))
+    update = before - table.detach()
+    forms = ((2 * short + 11 * long) / 13, (short + long) / 2)
+    return [float((update - form).norm() / form.norm()) for form in forms]
+
+
 def measured(step, **options):
     return lambda: xray(step, LENGTHS, **options)
 
@@ -293,6 +319,7 @@ def failure_when_rank_1(misbehaves, thaw=lambda: None):
 
 def measure_all():
     outcomes = {name: measure().to_json() for name, (measure, *_) in CASES.items()}
+    outcomes["ordinary"] = [trainer_without_the_probe(average) for average in (True, False)]
     outcomes["throws"] = failure_when_rank_1(lambda: 1 / 0)
     outcomes["skips"] = failure_when_rank_1(lambda: None)
     store = dist.distributed_c10d._get_default_store()
@@ -327,6 +354,12 @@ def test_every_rank_gets_the_report_of_all(on_ranks, name):
     assert f"Read on 2 ranks, under {wrapper}." in report.notes
 
 
+def test_the_trainers_switch_does_the_same_to_an_ordinary_model(on_ranks):
+    on, off = on_ranks[0]["ordinary"]
+    assert on[0] < 1e-5 and on[1] > 0.1
+    assert off[1] < 1e-5 and off[0] > 0.1
+
+
 def test_ranks_without_a_launcher_name_the_one_that_failed(on_ranks):
     first, second = on_ranks
     assert first["throws"].startswith("RankFailure: xray: rank 1 of 2 threw: ZeroDivisionError")
@@ -350,6 +383,7 @@ def test_what_cannot_be_read_on_ranks_is_refused(on_ranks):
         ({"world": 2.5}, TypeError, "must be an integer"),
         ({"lengths": [3, 0]}, ValueError, r"lengths\[1\] is 0"),
         ({"timeout": 0}, ValueError, "timeout must be above 0"),
+        ({"timeout": "5"}, TypeError, "a number of seconds"),
         ({"temperature": 0}, ValueError, "temperature"),
         ({"ranks": 2}, TypeError, "no option"),
         ({"step": None}, TypeError, "must be a function"),

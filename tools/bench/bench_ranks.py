@@ -1,4 +1,4 @@
-"""The command with its data-parallel scenarios, and xray_ddp with its ranks' imports."""
+"""The data-parallel scenarios, and xray_ddp with its ranks' imports."""
 
 import subprocess
 import timeit
@@ -11,8 +11,8 @@ from bench_python import collate, show
 from token_xray import xray_ddp
 
 
-def report(*arguments: str) -> float:
-    command = ["token-xray", "report", *arguments]
+def scenarios() -> float:
+    command = ["token-xray", "report", "--only", "ddp-*"]
     run = partial(subprocess.run, command, check=True, capture_output=True)
     return sorted(timeit.repeat(run, number=1, repeat=3))[1]
 
@@ -30,8 +30,7 @@ def start_to_verdict(world: int) -> float:
 
 
 def main() -> None:
-    show("token-xray report", report(), "s", "under 5")
-    show("  its ddp-* scenarios alone", report("--only", "ddp-*"), "s", "none")
+    show("token-xray report --only 'ddp-*'", scenarios(), "s", "under 5 with all others")
     for world in (2, 8):
         show(f"xray_ddp on {world} ranks, start to verdict", start_to_verdict(world), "s", "none")
 

@@ -88,7 +88,7 @@ SCENARIOS = [
         faults,
     )
     for name, title, faults in (
-        ("token-mean", f"{_SWITCH} on", (2,)),
+        ("token-mean", f"{_SWITCH} on", ()),
         ("per-rank-mean", f"{_SWITCH} off", (2,)),
         ("padding", "7 samples, so that one is repeated", (23,)),
         ("fsdp", "fsdp= on the CPU", ()),
