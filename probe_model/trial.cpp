@@ -20,6 +20,8 @@ torch::Dtype dtype_of(const Options& options) {
   return options.dtype.value_or(options.autocast ? torch::kFloat32 : torch::kFloat64);
 }
 
+}  // namespace
+
 torch::Tensor as_doubles(const torch::Tensor& tensor) {
   if (!tensor.defined()) return tensor;
   return tensor.detach().to_dense().to(torch::kCPU, torch::kFloat64).contiguous();
@@ -30,8 +32,6 @@ std::span<const double> span_of(const torch::Tensor& doubles) {
   return {static_cast<const double*>(doubles.const_data_ptr()),
           static_cast<size_t>(doubles.numel())};
 }
-
-}  // namespace
 
 Layout layout_of(std::string_view operation, const Lengths& lengths, const Options& options) {
   return make_layout(operation, lengths.values(),

@@ -16,6 +16,10 @@ Layout layout_of(std::string_view operation, const Lengths& lengths, const Optio
 Planting planting_of(std::string_view operation, const Options& options);
 TokenLoss loss_of(std::string_view operation, const Options& options);
 
+/// A tensor as contiguous float64 on the CPU, and the numbers in such a one. Both take undefined.
+torch::Tensor as_doubles(const torch::Tensor& tensor);
+std::span<const double> span_of(const torch::Tensor& doubles);
+
 class Trial {
  public:
   /// Of the options, this reads the loss, the types, the device and the tolerance.

@@ -33,14 +33,6 @@ int decimals_for(const Reading& reading, const Weights& intended) {
   return std::clamp(1 - std::floor(std::log10(gap) + 1e-6), 2.0, 12.0);
 }
 
-std::string range_of(const std::vector<double>& row, double total, int decimals) {
-  if (row.empty()) return "-";
-  const auto [low, high] = std::ranges::minmax(row);
-  const std::string from = fixed(low * total, decimals);
-  const std::string to = fixed(high * total, decimals);
-  return from == to ? from : from + " to " + to;
-}
-
 std::string stray_lines(const Reading& reading) {
   if (reading.unintended.empty()) return "";
   std::string lines = "  Unintended targets:\n";
@@ -70,6 +62,14 @@ std::string labelled(const char* label, const std::vector<std::string>& lines) {
 }
 
 }  // namespace
+
+std::string range_of(const std::vector<double>& row, double total, int decimals) {
+  if (row.empty()) return "-";
+  const auto [low, high] = std::ranges::minmax(row);
+  const std::string from = fixed(low * total, decimals);
+  const std::string to = fixed(high * total, decimals);
+  return from == to ? from : from + " to " + to;
+}
 
 std::string weight_range(const Reading& reading, int decimals) {
   double low = INFINITY;

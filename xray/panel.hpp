@@ -55,6 +55,9 @@ Panel weight_panel(const Report& report, const Objective& intended,
 /// The same for a verdict that is already made.
 Panel weight_panel(const Report& report, const Objective& intended, const Verdict& verdict);
 
+/// How the verdict differs from what a scenario expects. Empty if it does not.
+std::string surprise_in(const Report& report, const Verdict& verdict, const Expectation& expected);
+
 /// The objectives behind check_token_mean, check_sequence_mean and check_pure_rescaling.
 Objective token_mean_objective(const Report& report);
 Objective sequence_mean_objective(const Report& report);

@@ -19,17 +19,6 @@ std::string summary_of(const Reading& reading, const Verdict& verdict) {
   return range;
 }
 
-std::string surprise_in(const Report& report, const Verdict& verdict, const Expectation& expected) {
-  const std::string cause = verdict.passed() ? "" : verdict.causes[0].id;
-  if (cause != expected.cause) {
-    return text("expected ", expected.cause.empty() ? "a pass" : expected.cause, ", got ",
-                cause.empty() ? "a pass" : cause + ": " + verdict.causes[0].text);
-  }
-  if (!expected.weights) return "";
-  const Fit fit = Comparison(report.reading(), verdict.tolerance).against(*expected.weights);
-  return fit.fits ? "" : text("w·N is ", rounded(fit.gap, 2), " away from its closed form");
-}
-
 /// Per sequence, the ranges of targets whose weight the verdict does not accept.
 std::vector<std::vector<Run>> misweighted(const Reading& reading, const Weights& intended,
                                           const Verdict& verdict) {
@@ -44,6 +33,17 @@ std::vector<std::vector<Run>> misweighted(const Reading& reading, const Weights&
 }
 
 }  // namespace
+
+std::string surprise_in(const Report& report, const Verdict& verdict, const Expectation& expected) {
+  const std::string cause = verdict.passed() ? "" : verdict.causes[0].id;
+  if (cause != expected.cause) {
+    return text("expected ", expected.cause.empty() ? "a pass" : expected.cause, ", got ",
+                cause.empty() ? "a pass" : cause + ": " + verdict.causes[0].text);
+  }
+  if (!expected.weights) return "";
+  const Fit fit = Comparison(report.reading(), verdict.tolerance).against(*expected.weights);
+  return fit.fits ? "" : text("w·N is ", rounded(fit.gap, 2), " away from its closed form");
+}
 
 Panel weight_panel(const Report& report, const Objective& intended, const Verdict& verdict) {
   const Reading& reading = report.reading();

@@ -5,4 +5,5 @@
 #include "token_xray/oom_assertions.hpp"
 #include "token_xray/ranks_gtest.hpp"
 #include "token_xray/token_xray.hpp"
+#include "token_xray/update_assertions.hpp"
 #include "token_xray/weight_assertions.hpp"

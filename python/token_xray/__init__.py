@@ -25,17 +25,27 @@ if TYPE_CHECKING:
     from token_xray._report import Report as Report
     from token_xray._samples import xray_samples as xray_samples
     from token_xray._trainer import xray_trainer as xray_trainer
+    from token_xray._updates import Epoch as Epoch
+    from token_xray._updates import Update as Update
+    from token_xray._updates import measure_ddp_update as measure_ddp_update
+    from token_xray._updates import measure_epoch as measure_epoch
+    from token_xray._updates import measure_update as measure_update
 
 # Each name's module is imported on first use, so that the closed forms need no torch.
 _HOMES = {
+    "Epoch": "_updates",
     "LeakReport": "_leak_report",
     "OomReport": "_oom",
     "RankFailure": "_rank_states",
     "Report": "_report",
+    "Update": "_updates",
     "assert_survives_oom": "_oom",
     "completions": "_batches",
     "intended": "intended",
     "leaks": "_leaks",
+    "measure_ddp_update": "_updates",
+    "measure_epoch": "_updates",
+    "measure_update": "_updates",
     "preference_pairs": "_batches",
     "rollout_groups": "_batches",
     "sweep_oom": "_oom",

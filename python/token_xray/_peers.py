@@ -173,14 +173,19 @@ class Peers:
         self, reading: _core.Reading, batch: _core.Batch, passes: list[list[int]]
     ) -> _core.Report:
         """The report of all ranks together, on each of them."""
-        if board := self._joined():
-            own = State("finished", detail=self.part(reading, batch, passes))
-            parts = board.exchange(own, self._timeout + _core.GRACE_SECONDS)
+        if parts := self.gathered(lambda: self.part(reading, batch, passes)):
             return _core.merge_ranks(self._operation, parts)
         if _one_of_several_processes():
             reading = _core.Reading(reading)
             reading.blind_spots += ["the other ranks, since no process group outlived the step"]
         return _core.make_report(reading)
+
+    def gathered(self, part: Callable[[], str]) -> list[str]:
+        """Every rank's part, or none if there are no other ranks."""
+        if not (board := self._joined()):
+            return []
+        own = State("finished", detail=part())
+        return board.exchange(own, self._timeout + _core.GRACE_SECONDS)
 
     def _joined(self) -> _Board | None:
         if self._board is None and not self.supervised and among_ranks():

@@ -37,6 +37,15 @@ def clipped_early() -> _core.Cause:
     )
 
 
+def replaced_parameters() -> _core.Cause:
+    return _core.Cause(
+        "replaced-parameters",
+        "the step put other tensors in the place of the probe's embedding or head, as FSDP does, "
+        "so their change cannot be followed.",
+        "measure the update without that wrapper, or the gradient alone with xray.",
+    )
+
+
 def foreign_id(largest: int, vocab: int, way: str = "call xray_trainer") -> str:
     return (
         f"token_xray: the step gave the probe id {largest}, but its ids are 0 to {vocab - 1}. Feed "
