@@ -12,6 +12,7 @@ const FINDING = 2;
 const FINE = { rows: 24, columns: 48 };
 /** The most blocks on a canvas: each is still a pixel wide on a phone. */
 const BLOCKS = { rows: 96, columns: 160 };
+const MOST_RINGS = 20;
 
 const dark = matchMedia("(prefers-color-scheme: dark)");
 const tooltip = element("div.tooltip");
@@ -33,7 +34,10 @@ class HeatMap {
     this.cursor = { row: 0, column: 0 };
     this.view = this.viewAtCursor();
     this.readout = withAttributes(
-      element("p.readout", "Point at a cell for its exact values, or tab here and use the arrow keys."),
+      element(
+        "p.readout",
+        "Point at a cell for its exact values, or tab here and use the arrow keys.",
+      ),
       { "aria-live": "polite" },
     );
     this.maps = withAttributes(element("div.maps"), {
@@ -47,7 +51,12 @@ class HeatMap {
     this.closer = this.button("Zoom in", "+");
     this.further = this.button("Zoom out", "-");
     const controls = element("div.controls", this.next, !this.fine && [this.closer, this.further]);
-    this.node = element("figure", this.maps, legend, element("div.inspector", this.readout, controls));
+    this.node = element(
+      "figure",
+      this.maps,
+      legend,
+      element("div.inspector", this.readout, controls),
+    );
     dark.addEventListener("change", () => this.draw());
     this.draw();
     this.next.hidden = !this.blocks.ranks.some((rank) => rank >= FINDING);
@@ -122,7 +131,10 @@ class HeatMap {
     const plot = element(
       "div.plot",
       this.fine ? this.cells(layer) : this.canvas(layer),
-      layer.marks?.filter((cell) => this.inView(cell)).map((cell) => this.place(element("i.mark"), cell)),
+      layer.marks
+        ?.filter((cell) => this.inView(cell))
+        .map((cell) => this.place(element("i.mark"), cell)),
+      first && !this.fine && this.rings(),
       element("i.cursor"),
     );
     for (const type of ["pointermove", "pointerdown"]) {
@@ -131,7 +143,11 @@ class HeatMap {
     plot.addEventListener("pointerleave", () => tooltip.remove());
     const rows = ticks(view.top, view.rows, this.fine ? FINE.rows : 10);
     const down = (words) =>
-      rows.map((row) => withStyle(element("span", words(row)), { top: percent((row - view.top + 0.5) / view.rows) }));
+      rows.map((row) =>
+        withStyle(element("span", words(row)), {
+          top: percent((row - view.top + 0.5) / view.rows),
+        }),
+      );
     const across = ticks(view.left, view.columns, view.columns <= 12 ? 12 : 6).map((column) =>
       withStyle(element("span", grid.columnName(column)), {
         left: percent((column - view.left + 0.5) / view.columns),
@@ -142,19 +158,42 @@ class HeatMap {
     const merged = this.blocks.rows < view.rows || this.blocks.columns < view.columns;
     return element(
       first ? "div.map.first" : "div.map",
-      element("h3", layer.title, first && merged && element("small", " each block shows its worst cell")),
+      element(
+        "h3",
+        layer.title,
+        first && merged && element("small", " each block shows its worst cell"),
+      ),
       element(
         "div.frame",
         first && grid.bands.map((band) => gutter("band", band.title, this.brackets(band))),
-        gutter("names", grid.rowTitle, down(grid.rowName)),
-        element("div.middle", element("div.across", across), plot, element("div.axis", grid.columnTitle)),
+        withStyle(gutter("names", grid.rowTitle, down(grid.rowName)), {
+          "--digits": String(grid.rows).length,
+        }),
+        element(
+          "div.middle",
+          element("div.across", across),
+          plot,
+          element("div.axis", grid.columnTitle),
+        ),
         this.fine && layer.aside && this.aside(layer, rows),
       ),
     );
   }
 
+  /** A few findings on a large map are specks, so each gets a ring. */
+  rings() {
+    const found = this.blocks.cells.filter((_, i) => this.blocks.ranks[i] >= FINDING);
+    return found.length > MOST_RINGS
+      ? []
+      : found.map((cell) => this.place(element("i.ring"), cell));
+  }
+
   aside(layer, rows) {
-    return element("div.aside", element("b", "w·N"), rows.map((row) => element("span", layer.aside(row))));
+    return element(
+      "div.aside",
+      element("b", "w·N"),
+      rows.map((row) => element("span", layer.aside(row))),
+    );
   }
 
   brackets(band) {
@@ -171,7 +210,10 @@ class HeatMap {
   cells(layer) {
     return this.blocks.cells.map((cell) =>
       cell
-        ? element(`span.cell.${layer.shade(cell.row, cell.column)}`, layer.label(cell.row, cell.column))
+        ? element(
+            `span.cell.${layer.shade(cell.row, cell.column)}`,
+            layer.label(cell.row, cell.column),
+          )
         : element("span"),
     );
   }

@@ -15,6 +15,11 @@ const KINDS = new Map([
   ["reference", "a right loop"],
 ]);
 
+const STAGES = new Map([
+  ["gradient", "in the gradient, before the optimizer sees it"],
+  ["update", "at the update, between the gradient and the change in the weights"],
+]);
+
 const verdictOf = (panel) => (VERDICTS.has(panel.verdict) ? panel.verdict : "not judged");
 const titleOf = (panel) => panel.title || panel.id;
 
@@ -36,26 +41,39 @@ function badge(panel, withWords) {
   });
 }
 
-const labelled = (style, label, ...words) => element(`p.line.${style}`, element("b", label), element("span", words));
+const labelled = (style, label, ...words) =>
+  element(`p.line.${style}`, element("b", label), element("span", words));
 
 function causeLines({ id, text, fix }, i) {
-  return [labelled("cause", i === 0 ? "Cause" : "Also", text, " ", element("code", id)), fix && labelled("fix", "Fix", fix)];
+  return [
+    labelled("cause", i === 0 ? "Cause" : "Also", text, " ", element("code", id)),
+    fix && labelled("fix", "Fix", fix),
+  ];
 }
 
 function section({ panel, parts, anchor }, versions) {
   const { headline, keys = [], figures, notes, facts: figuresOfPanel } = parts(panel);
   const own = Object.keys(panel.versions).length > 0;
-  const releases = Object.entries(own ? { "token-xray": versions["token-xray"], ...panel.versions } : versions);
-  const plain = panel.verdict === "no reading" ? "No reading: this check could not tell" : panel.summary;
+  const releases = Object.entries(
+    own ? { "token-xray": versions["token-xray"], ...panel.versions } : versions,
+  );
+  const plain =
+    panel.verdict === "no reading" ? "No reading: this check could not tell" : panel.summary;
   const node = element(
     "section.panel",
-    element("header", badge(panel, true), element("h2", titleOf(panel)), element("span.kind", panel.kind)),
+    element(
+      "header",
+      badge(panel, true),
+      element("h2", titleOf(panel)),
+      element("span.kind", panel.kind),
+    ),
     panel.surprise && labelled("surprise", "Not as expected", panel.surprise),
     element("p.headline", headline || plain),
     element("p.keys", keys),
     element(
       "div.why",
       panel.objective && labelled("expected", "Expected", panel.objective),
+      STAGES.has(panel.enters) && labelled("enters", "Enters", STAGES.get(panel.enters)),
       panel.causes.flatMap(causeLines),
     ),
     figures,
@@ -63,7 +81,7 @@ function section({ panel, parts, anchor }, versions) {
     [...notes, ...(panel.notes ?? [])].map((note) => note && labelled("note", "Note", note)),
     element(
       "footer",
-      facts(figuresOfPanel),
+      facts([["result", (headline || plain !== panel.summary) && panel.summary], ...figuresOfPanel]),
       facts([
         ["kind", KINDS.has(panel.kind) ? `${panel.kind} (${KINDS.get(panel.kind)})` : panel.kind],
         ["id", panel.id],
@@ -79,21 +97,39 @@ function tally(panels) {
     const count = panels.filter((panel) => verdictOf(panel) === verdict).length;
     return count > 0 ? [`${whole(count)} ${words[count === 1 ? 0 : 1]}`] : [];
   });
-  return panels.length === 0 ? "No checks" : `${counted(panels.length, "check")}: ${counts.join(", ")}`;
+  return panels.length === 0
+    ? "No checks"
+    : `${counted(panels.length, "check")}: ${counts.join(", ")}`;
 }
 
 /** Scenarios are wrong on purpose, so what matters is whether each read as it must. */
 function expectation(panels) {
   const surprises = panels.filter((panel) => panel.surprise).length;
-  if (surprises > 0) return element("p.surprise", `${counted(surprises, "scenario")} did not read as expected.`);
-  const scenarios = panels.length > 1 && panels.every((panel) => panel.kind !== "user" && panel.verdict);
-  return scenarios && element("p", "These are right and wrong loops with known answers. None read otherwise than expected.");
+  if (surprises > 0)
+    return element("p.surprise", `${counted(surprises, "scenario")} did not read as expected.`);
+  const scenarios =
+    panels.length > 1 && panels.every((panel) => panel.kind !== "user" && panel.verdict);
+  return (
+    scenarios &&
+    element(
+      "p",
+      "The wrong loops among these scenarios are meant to fail. All that ran read as expected.",
+    )
+  );
 }
 
 function index(entries) {
   const link = ({ panel, anchor }) =>
     withAttributes(
-      element("a", badge(panel, false), element("span", titleOf(panel), element("small", [panel.kind, panel.summary].filter(Boolean).join(" · ")))),
+      element(
+        "a",
+        badge(panel, false),
+        element(
+          "span",
+          titleOf(panel),
+          element("small", [panel.kind, panel.summary].filter(Boolean).join(" · ")),
+        ),
+      ),
       { href: `#${encodeURIComponent(anchor)}` },
     );
   const list = element("details", element("summary", "All checks"), entries.map(link));
@@ -108,12 +144,19 @@ function show(saved) {
     anchors.add(anchor);
     return { panel, parts, anchor };
   };
-  const entries = [...saved.aggregation.panels.map(entry(weightPanel)), ...saved.leak.panels.map(entry(leakPanel))].sort(findingsFirst);
+  const entries = [
+    ...saved.aggregation.panels.map(entry(weightPanel)),
+    ...saved.leak.panels.map(entry(leakPanel)),
+  ].sort(findingsFirst);
   const panels = entries.map(({ panel }) => panel);
   const alone = panels.length === 1;
   document.title = `${alone ? `${verdictOf(panels[0])}: ${titleOf(panels[0])}` : tally(panels)} · Token X-ray`;
   document.body.append(
-    element("header.top", element("h1", element("span.brand", "Token X-ray"), !alone && ` ${tally(panels)}`), expectation(panels)),
+    element(
+      "header.top",
+      element("h1", element("span.brand", "Token X-ray"), !alone && ` ${tally(panels)}`),
+      expectation(panels),
+    ),
     element(
       "div.columns",
       panels.length > 1 && index(entries),

@@ -30,14 +30,20 @@ function rounded(value, digits = 3) {
   return plain ? String(short) : short.toExponential();
 }
 
-const signed = (value, digits) => (value > 0 ? "+" : "") + rounded(value, digits);
-
-/** "sequence 3", "sequences 1, 4 and 7"; a long list ends in "and 9 more". */
+/** "sequence 3", "sequences 1, 4–7 and 9"; a long list ends in "and 12 more". They ascend. */
 function sequencesNamed(sequences) {
-  if (sequences.length === 1) return `sequence ${sequences[0]}`;
-  const long = sequences.length > 8;
-  const first = sequences.slice(0, long ? 6 : -1).join(", ");
-  return `sequences ${first} and ${long ? `${whole(sequences.length - 6)} more` : sequences.at(-1)}`;
+  const parts = [];
+  let named = 0;
+  while (named < sequences.length && parts.length < 6) {
+    let run = 1;
+    while (sequences[named + run] === sequences[named] + run) run++;
+    if (run < 3) run = 1;
+    parts.push(run === 1 ? sequences[named] : `${sequences[named]}–${sequences[named + run - 1]}`);
+    named += run;
+  }
+  if (named < sequences.length) parts.push(`${whole(sequences.length - named)} more`);
+  const list = new Intl.ListFormat("en-GB").format(parts.map(String));
+  return `${sequences.length === 1 ? "sequence" : "sequences"} ${list}`;
 }
 
 const swatch = (shade) => element(`i.swatch.${shade}`);
@@ -49,7 +55,10 @@ const ramp = (title, shades, ticks) =>
     "div.ramp",
     element("span.title", title),
     element("div.strip", shades.map(swatch)),
-    element("div.stops", ticks.map((tick) => element("span", tick))),
+    element(
+      "div.stops",
+      ticks.map((tick) => element("span", tick)),
+    ),
   );
 
 /** Pairs of a name and a value, without those whose value is missing. */

@@ -1,12 +1,17 @@
 // A panel of weights. A column is the position whose logits were scored, so it predicts the next token.
 
 const STEPS = 4;
-const sides = (low, high) => [range(STEPS).map((i) => low + (i + 1)), range(STEPS).map((i) => high + (i + 1))];
+const sides = (low, high) => [
+  range(STEPS).map((i) => low + (i + 1)),
+  range(STEPS).map((i) => high + (i + 1)),
+];
 const DIFFERENCE_SHADES = sides("below", "above");
 const WEIGHT_SHADES = sides("negative", "positive");
 
 function diverging([low, high], value, reach) {
-  return (value < 0 ? low : high)[clamp(Math.ceil((Math.abs(value) / reach) * STEPS) || 1, 1, STEPS) - 1];
+  return (value < 0 ? low : high)[
+    clamp(Math.ceil((Math.abs(value) / reach) * STEPS) || 1, 1, STEPS) - 1
+  ];
 }
 
 const strip = ([low, high]) => [...low.toReversed(), "even", ...high];
@@ -27,13 +32,21 @@ class Tokens {
     // Where the common factor could not be read, only the shape is shown.
     const scale = panel.scaleKnown === false && panel.scale > 0 ? panel.scale : 1;
     panel.runs.forEach((runs, sequence) => {
-      const wrong = new Uint8Array(panel.measured[sequence].length).fill(!panel.misweighted && panel.verdict === "fail");
+      const wrong = new Uint8Array(panel.measured[sequence].length).fill(
+        !panel.misweighted && panel.verdict === "fail",
+      );
       for (const [begin, end] of panel.misweighted?.[sequence] ?? []) wrong.fill(1, begin, end);
       let target = 0;
       for (const [begin, end] of runs) {
         for (let position = begin - 1; position < end - 1; position++, target++) {
           const measured = (panel.measured[sequence][target] ?? NaN) / scale;
-          this.add(sequence, position, measured, panel.intended[sequence][target] ?? NaN, wrong[target]);
+          this.add(
+            sequence,
+            position,
+            measured,
+            panel.intended[sequence][target] ?? NaN,
+            wrong[target],
+          );
         }
       }
     });
@@ -62,13 +75,19 @@ function grouping(panel) {
   const split = (observed ? panel.split : panel.groups) ?? [];
   const places = panel.lengths.map(() => []);
   split.forEach((passes, rank) =>
-    passes.forEach((pass, batch) => pass.forEach((sequence) => places[sequence].push({ rank, batch }))),
+    passes.forEach((pass, batch) =>
+      pass.forEach((sequence) => places[sequence].push({ rank, batch })),
+    ),
   );
   const order = [...new Set([...split.flat(2), ...range(places.length)])];
   const first = (row) => places[order[row]][0];
   const bands = [];
   if (split.length > 1) {
-    bands.push({ title: "rank", id: (row) => first(row)?.rank, name: (row) => `${first(row)?.rank ?? "–"}` });
+    bands.push({
+      title: "rank",
+      id: (row) => first(row)?.rank,
+      name: (row) => `${first(row)?.rank ?? "–"}`,
+    });
   }
   if (split.some((passes) => passes.length > 1)) {
     bands.push({
@@ -80,7 +99,9 @@ function grouping(panel) {
   const named = ({ rank, batch }) =>
     bands.map(({ title }) => `${title} ${title === "rank" ? rank : batch}`).join(", ");
   const where = (sequence) =>
-    bands.length === 0 ? "" : ` (${places[sequence].map(named).join("; ") || "in no forward pass"})`;
+    bands.length === 0
+      ? ""
+      : ` (${places[sequence].map(named).join("; ") || "in no forward pass"})`;
   return { order, bands, where };
 }
 
@@ -93,8 +114,13 @@ function weightMaps(panel, tokens) {
   const { measured, intended, isTarget, isWrong, reach, largest, common } = tokens;
   const at = (row, column) => tokens.starts[order[row]] + column;
   const rowOf = new Map(order.map((sequence, row) => [sequence, row]));
-  const placed = (panel.unintended ?? []).filter((t) => t.position >= 0 && t.position < panel.lengths[t.sequence]);
-  const marks = placed.map((target) => ({ row: rowOf.get(target.sequence), column: target.position }));
+  const placed = (panel.unintended ?? []).filter(
+    (t) => t.position >= 0 && t.position < panel.lengths[t.sequence],
+  );
+  const marks = placed.map((target) => ({
+    row: rowOf.get(target.sequence),
+    column: target.position,
+  }));
   const strays = new Map();
   placed.forEach((target) => {
     const i = tokens.starts[target.sequence] + target.position;
@@ -107,7 +133,9 @@ function weightMaps(panel, tokens) {
   const layer = (title, value, shade) => ({
     title,
     shade: (row, column) => (isTarget[at(row, column)] ? shade(at(row, column)) : "idle"),
-    label: (row, column) => isTarget[at(row, column)] && rounded(Number(value(at(row, column)).toFixed(2)), 3).replace(/^(-?)0\./, "$1."),
+    label: (row, column) =>
+      isTarget[at(row, column)] &&
+      rounded(Number(value(at(row, column)).toFixed(2)), 3).replace(/^(-?)0\./, "$1."),
     aside(row) {
       let [low, high] = [Infinity, -Infinity];
       for (let i = at(row, 0); i < at(row, panel.lengths[order[row]]); i++) {
@@ -119,10 +147,24 @@ function weightMaps(panel, tokens) {
   const difference = (i) => measured[i] - intended[i];
   const offBy = (i) => (isWrong[i] ? diverging(DIFFERENCE_SHADES, difference(i), reach) : "even");
   const sized = (title, values) =>
-    layer(title, (i) => values[i], (i) => (Math.abs(values[i]) < 1e-3 * largest ? "even" : diverging(WEIGHT_SHADES, values[i], largest)));
+    layer(
+      title,
+      (i) => values[i],
+      (i) =>
+        Math.abs(values[i]) < 1e-3 * largest
+          ? "even"
+          : diverging(WEIGHT_SHADES, values[i], largest),
+    );
   const uniform = Number.isFinite(common);
   const layers = uniform
-    ? [layer("Measured", (i) => measured[i], offBy), layer("Intended", () => common, () => "even")]
+    ? [
+        layer("Measured", (i) => measured[i], offBy),
+        layer(
+          "Intended",
+          () => common,
+          () => "even",
+        ),
+      ]
     : [sized("Measured", measured), sized("Intended", intended)];
   if (!uniform && reach > 0) layers.unshift(layer("Measured minus intended", difference, offBy));
   layers[0].marks = marks;
@@ -136,10 +178,12 @@ function weightMaps(panel, tokens) {
         uniform ? `${short(centre)}, as intended` : "0",
         short(centre + reach),
       ]),
-    !uniform && ramp("weight, w·N", strip(WEIGHT_SHADES), [signed(-largest), "0", signed(largest)]),
+    !uniform &&
+      ramp("weight, w·N", strip(WEIGHT_SHADES), [rounded(-largest), "0", rounded(largest)]),
     uniform && reach === 0 && key("even", `as intended, w·N = ${short(common)}`),
     key("idle", "no target"),
-    marks.length > 0 && element("span.key", element("i.swatch.idle", element("i.mark")), "unintended target"),
+    marks.length > 0 &&
+      element("span.key", element("i.swatch.idle", element("i.mark")), "unintended target"),
   );
 
   return new HeatMap(
@@ -160,8 +204,12 @@ function weightMaps(panel, tokens) {
       },
       describe(row, column) {
         const i = at(row, column);
-        const judged = !isWrong[i] ? "within tolerance" : `${rounded(Math.abs(difference(i)))} ${difference(i) < 0 ? "below" : "above"}`;
-        const values = isTarget[i] ? `measured w·N ${measured[i]}, intended ${intended[i]}: ${judged}` : "no target is intended";
+        const judged = !isWrong[i]
+          ? "within tolerance"
+          : `${rounded(Math.abs(difference(i)))} ${difference(i) < 0 ? "below" : "above"}`;
+        const values = isTarget[i]
+          ? `measured w·N ${measured[i]}, intended ${intended[i]}: ${judged}`
+          : "no target is intended";
         return `Sequence ${order[row]}${where(order[row])}, position ${column}: ${values}.${strays.get(i) ?? ""}`;
       },
     },
@@ -175,29 +223,49 @@ function weightFinding(panel, { targets, above, below }) {
   const side = ({ count, sequences }, shade, words) =>
     count > 0 && key(shade, `${whole(count)} ${words}, in ${sequencesNamed(sequences)}`);
   const extra = `${counted(strays, "unintended target")} ${strays === 1 ? "is" : "are"} trained`;
-  let headline = "The gradient is wrong, though no single target's weight stands out";
-  if (panel.verdict === "pass") headline = `Every target has its intended weight (N = ${whole(targets)})`;
-  else if (panel.verdict !== "fail") headline = "";
+  let headline = "The step is wrong, though no single target's weight stands out";
+  if (panel.verdict === "pass") {
+    const scale = panel.scaleKnown === false ? ", up to a common scale" : "";
+    headline = `Every target has its intended weight${scale} (N = ${whole(targets)})`;
+  } else if (panel.verdict !== "fail") headline = "";
   else if (wrong > 0) {
-    headline = `${whole(wrong)} of ${counted(targets, "target")} ${wrong === 1 ? "has" : "have"} the wrong weight${strays > 0 ? `, and ${extra}` : ""}`;
+    const share = wrong === targets && wrong > 1 ? "All" : `${whole(wrong)} of`;
+    headline = `${share} ${counted(targets, "target")} ${wrong === 1 ? "has" : "have"} the wrong weight`;
+    if (strays > 0) headline += `, and ${extra}`;
   } else if (strays > 0) headline = extra;
-  return { headline, keys: [side(above, "above4", "above the intended weight"), side(below, "below4", "below the intended weight")] };
+  return {
+    headline,
+    keys: [
+      side(above, "above4", "above the intended weight"),
+      side(below, "below4", "below the intended weight"),
+    ],
+  };
 }
 
 function strayList(panel) {
   if (!(panel.unintended?.length > 0)) return null;
-  const place = (t) => (t.sequence < 0 ? "Outside the sequences" : `Sequence ${t.sequence}, position ${t.position}`);
+  const place = (t) =>
+    t.sequence < 0 ? "Outside the sequences" : `Sequence ${t.sequence}, position ${t.position}`;
   const lines = panel.unintended.map((target) => `${place(target)}: ${strayWords(target)}`);
-  return element("details", element("summary", "Unintended targets, by pair of ids"), element("pre", lines.join("\n")));
+  return element(
+    "details",
+    element("summary", "Unintended targets, by pair of ids"),
+    element("pre", lines.join("\n")),
+  );
 }
 
 function weightPanel(panel) {
-  const read = panel.verdict !== "no reading" && panel.measured?.some((row) => row.some(Number.isFinite));
+  const read =
+    panel.verdict !== "no reading" && panel.measured?.some((row) => row.some(Number.isFinite));
   const tokens = read && new Tokens(panel);
   return {
     ...(read && weightFinding(panel, tokens)),
     figures: [read && weightMaps(panel, tokens), strayList(panel)],
-    notes: [read && panel.scaleKnown === false && "The scale is unknown. The measured weights are shown scaled to the intended ones."],
+    notes: [
+      read &&
+        panel.scaleKnown === false &&
+        "The scale is unknown. The measured weights are shown scaled to the intended ones.",
+    ],
     facts: [
       ["largest deviation", figure(panel.maxDeviation)],
       ["tolerance", figure(panel.tolerance)],
