@@ -5,16 +5,12 @@
 #include <functional>
 
 #include "xray/json.hpp"
-#include "xray/layout.hpp"
 
 namespace xray::detail {
 namespace {
 
 using Json = nlohmann::json;
 using Rule = std::function<bool(const Json&)>;
-
-/// A step may add a BOS and an EOS to sequences of one token.
-constexpr int64_t kMaxSeenTokens = 3 * kMaxTokens;
 
 bool is_text(const Json& value) { return value.is_string(); }
 bool is_figure(const Json& value) { return value.is_number() || value.is_null(); }

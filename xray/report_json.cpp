@@ -1,8 +1,11 @@
 // The saved form of a report. docs/formats.md describes it.
 #include <algorithm>
+#include <climits>
+#include <numeric>
 
 #include "xray/files.hpp"
 #include "xray/json.hpp"
+#include "xray/panel_members.hpp"
 
 namespace xray {
 namespace {
@@ -13,6 +16,20 @@ using Json = nlohmann::json;
 
 constexpr const char* kFormat = "token-xray-report";
 constexpr int kVersion = 1;
+
+/// A member that is a whole number, or lists of them. Converting any other number to an int would
+/// drop its fraction, wrap, or be undefined.
+const Json& whole(const Json& owner, const char* name, int low = 0, int high = INT_MAX) {
+  const auto fits = [&](const auto& self, const Json& value) -> bool {
+    if (value.is_array()) {
+      return std::all_of(value.begin(), value.end(), [&](const Json& v) { return self(self, v); });
+    }
+    return value.is_number_integer() && value.get<double>() >= low && value.get<double>() <= high;
+  };
+  require(fits(fits, owner.at(name)), "the report is damaged: \"", name,
+          "\" must hold whole numbers from ", low, " to ", high, ".");
+  return owner.at(name);
+}
 
 Weights weights_from(const Json& json) {
   Weights weights;
@@ -35,23 +52,24 @@ std::vector<Rival> rivals_from(const Json& json) {
 
 Reading reading_from(const Json& json) {
   Reading reading;
-  json.at("lengths").get_to(reading.lengths);
-  json.at("seenLengths").get_to(reading.seen_lengths);
-  for (const Json& row : json.at("runs")) {
+  whole(json, "lengths", 1, detail::kMaxSeenTokens).get_to(reading.lengths);
+  whole(json, "seenLengths", 1, detail::kMaxSeenTokens).get_to(reading.seen_lengths);
+  for (const Json& row : whole(json, "runs")) {
     auto& runs = reading.runs.emplace_back();
     for (const Json& run : row) runs.push_back({run.at(0), run.at(1)});
   }
   reading.weights = weights_from(json.at("weights"));
   for (const auto& row : reading.weights) reading.targets.push_back(row.size());
   json.at("rounding").get_to(reading.rounding);
-  json.at("pooled").get_to(reading.pooled);
+  whole(json, "pooled").get_to(reading.pooled);
   for (const Json& target : json.at("unintended")) {
-    reading.unintended.push_back({target.at("kind"), target.at("sequence"), target.at("position"),
-                                  target.at("places"), target.at("inputId"), target.at("targetId"),
+    reading.unintended.push_back({target.at("kind"), whole(target, "sequence", -1),
+                                  whole(target, "position", -1), whole(target, "places"),
+                                  whole(target, "inputId"), whole(target, "targetId"),
                                   target.at("weight")});
   }
   for (const auto& [kind, total] : json.at("unintendedTotals").items()) {
-    reading.strays[kind] = {total.at("places"), total.at("weight")};
+    reading.strays[kind] = {whole(total, "places"), total.at("weight")};
   }
   const Json& terms = json.at("terms");
   reading.terms = {terms.at("labelSmoothing"), terms.at("zLoss"), terms.at("entropy"),
@@ -70,8 +88,8 @@ Reading reading_from(const Json& json) {
     reading.objective->rivals = rivals_from(saved->at("rivals"));
   }
   json.at("shapeOnly").get_to(reading.shape_only);
-  json.at("split").get_to(reading.split);
-  json.at("passPositions").get_to(reading.pass_positions);
+  whole(json, "split").get_to(reading.split);
+  whole(json, "passPositions").get_to(reading.pass_positions);
   json.at("blindSpots").get_to(reading.blind_spots);
   json.at("notes").get_to(reading.notes);
   json.at("versions").get_to(reading.versions);
@@ -83,6 +101,10 @@ void require_consistent(const Reading& reading) {
     require(holds, "the report is damaged: ", what, ".");
   };
   const size_t sequences = reading.weights.size();
+  const int64_t tokens =
+      std::accumulate(reading.seen_lengths.begin(), reading.seen_lengths.end(), int64_t{0});
+  require(tokens <= detail::kMaxSeenTokens, "the report has ", tokens, " tokens, but the limit is ",
+          detail::kMaxSeenTokens, ".");
   const double total = reading.total_targets();
   sound(total > 0, "it has no weights");
   sound(reading.lengths.size() == sequences && reading.seen_lengths.size() == sequences &&
@@ -113,6 +135,9 @@ void require_consistent(const Reading& reading) {
     sound(target.sequence >= -1 && target.sequence < static_cast<int64_t>(sequences),
           "`unintended` names a missing sequence");
   }
+  int64_t places = 0;
+  for (const auto& [kind, strays] : reading.strays) places += strays.places;
+  sound(places <= INT_MAX, "`unintendedTotals` counts too many places");
   for (const auto& rank : reading.split) {
     for (const auto& pass : rank) {
       for (const int i : pass) sound(i >= 0 && i < sequences, "`split` names a missing sequence");
