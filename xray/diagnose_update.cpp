@@ -57,7 +57,8 @@ std::optional<Cause> rounding_fault(const UpdateRecord& record, double tolerance
                          .against(summed, scale)
                          .fits;
   const bool stalled = record.half_type && record.backward_passes * facts(type).roundoff > 1;
-  const bool rounded = uneven && small && !(applied.terms.unexplained <= tolerance);
+  const bool rounded = uneven && small && applied.min_cos > 1 - facts(type).roundoff &&
+                       !(applied.terms.unexplained <= tolerance);
   if (!rounded && !(stalled && (uneven || scale < 1 - tolerance))) return std::nullopt;
   return update_cause::low_precision_accumulator(record.half_type);
 }

@@ -176,7 +176,7 @@ Checked checked_epoch(const Epoch& epoch, int epochs, std::optional<double> tole
   UpdateVerdict verdict = coverage;
   std::vector<int> wrong;
   std::string evidence;
-  for (int u = 0; u < std::ssize(epoch.updates()); ++u) {
+  for (int u = 0; u < std::ssize(epoch.updates()) && !epoch.record().no_reading; ++u) {
     const Update& update = epoch.updates()[u];
     const Checked checked = checked_update(update, std::nullopt, tolerance);
     UpdateVerdict own = checked.verdict;

@@ -33,8 +33,9 @@ Cause momentum() {
 }
 
 Cause changed_without_gradient() {
-  return {"weights-changed", "the probe's weights changed although no backward pass had run.",
-          "do not initialise or load the model during the measurement."};
+  return {
+      "weights-changed", "the probe's weights changed although no backward pass had run.",
+      "do not initialise or load the model, or swap in averaged weights, during the measurement."};
 }
 
 Cause copy_too_coarse() {

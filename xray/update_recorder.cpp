@@ -95,6 +95,15 @@ void drop_postponed(std::vector<UpdateRecord>& records, const std::vector<int>& 
   }
 }
 
+/// After a change that no gradient explains, the other changes may not be whole updates either.
+const UpdateRecord* first_tampered(const std::vector<UpdateRecord>& records) {
+  for (const UpdateRecord& record : records) {
+    const auto& why = record.applied.no_reading;
+    if (why && why->id == trouble::weights_changed().id) return &record;
+  }
+  return nullptr;
+}
+
 /// The sum of several readings, with every finding of its parts and none of its own.
 Reading sum_of(const std::vector<UpdateRecord>& records,
                const Reading& (*part)(const UpdateRecord&)) {
@@ -237,6 +246,9 @@ void UpdateRecorder::read_change(const WeightChange& change, const Conditions& c
   // Once seen, momentum is in every later update, where nothing is left to recognise it by.
   momentum_ = momentum_ || has_momentum(record, previous_);
   const bool spoilt_here = is_pure(gradient) && !applied.no_reading && !is_pure(applied);
+  const bool clipped_by_value = applied.shape_only && is_pure(record.backward) &&
+                                !is_pure(applied) &&
+                                applied.min_cos < 1 - facts(Precision::bfloat16).roundoff;
   std::optional<Cause> why;
   if (open_.spoilt) {
     why = open_.spoilt;
@@ -247,7 +259,7 @@ void UpdateRecorder::read_change(const WeightChange& change, const Conditions& c
     why = update_cause::underflow();
   } else if (spoilt_here && change.noise > applied.tolerance * mean_size(applied.weights)) {
     why = update_cause::copy_too_coarse();
-  } else if (spoilt_here && applied.min_cos < kTurned) {
+  } else if (clipped_by_value || (spoilt_here && applied.min_cos < kTurned)) {
     why = update_cause::not_sgd();
   } else if (!open_.rates && !settings_.options.lr && !applied.shape_only) {
     why = update_cause::unknown_rate();
@@ -283,11 +295,7 @@ Update UpdateRecorder::update(const Conditions& conditions) {
     }
     return make_update(std::move(record));
   }
-  for (const UpdateRecord& record : records_) {
-    // A change that no gradient explains is no second update.
-    const auto& why = record.applied.no_reading;
-    if (why && why->id == trouble::weights_changed().id) return make_update(record);
-  }
+  if (const UpdateRecord* record = first_tampered(records_)) return make_update(*record);
   UpdateRecord sum = records_[0];
   if (records_.size() > 1) {
     using Record = const UpdateRecord&;
@@ -318,6 +326,8 @@ Epoch UpdateRecorder::epoch(const Conditions& conditions) {
   if (records_.empty() && (epoch.leftover.empty() || open_.spoilt || conditions.head_changed)) {
     epoch.no_reading = why_no_update(rest.gradient(), conditions);
   }
+  if (const UpdateRecord* record = first_tampered(records_))
+    epoch.no_reading = record->applied.no_reading;
   drop_postponed(records_, epoch.leftover);
   for (UpdateRecord& record : records_) epoch.updates.push_back(make_update(std::move(record)));
   return Epoch(std::make_shared<const EpochRecord>(std::move(epoch)));

@@ -37,6 +37,14 @@ def clipped_early() -> _core.Cause:
     )
 
 
+def clipped_update() -> _core.Cause:
+    return _core.Cause(
+        "clipped",
+        "clipping scaled the gradient, so the size of the update says nothing about the weights.",
+        "pass clipping=True to judge their proportions, or turn clipping off.",
+    )
+
+
 def replaced_parameters() -> _core.Cause:
     return _core.Cause(
         "replaced-parameters",

@@ -80,6 +80,8 @@ class UpdateTrial(Trial):
                 rate = self._rates[id(table)]
                 self._recorder.saw_rates(rate, self._rates.get(id(head), rate))
         if _group_of(optimizer, table) is not None:
+            if self._clipped and not self._updating.clipping:
+                self._recorder.spoil(_troubles.clipped_update())
             # The update has the clipped gradient, so that is the one to set beside it.
             self._clipped.clear()
             gradients = (self._array(self._gradient(weight, optimizer)) for weight in (table, head))

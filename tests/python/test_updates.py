@@ -285,6 +285,34 @@ def replace_embedding(model):
     table.weight = torch.nn.Parameter(table.weight.detach().clone())
 
 
+def evaluates_an_average(model, sequences):
+    weights = trainable(model)
+    averages = [weight.detach().clone() for weight in weights]
+    loop(model, sequences[:3])
+    kept = [weight.detach().clone() for weight in weights]
+    with torch.no_grad():
+        for weight, average in zip(weights, averages, strict=True):
+            weight.copy_(average.lerp(weight, 0.1))
+        model(torch.tensor(sequences[:1]))
+        for weight, values in zip(weights, kept, strict=True):
+            weight.copy_(values)
+    loop(model, sequences[3:])
+
+
+def clipped_by(clip):
+    def step(model, sequences):
+        backward(model, sequences, targets(sequences))
+        clip(model.parameters())
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+    return step
+
+
+def test_clipping_by_value_is_not_taken_for_rounding():
+    step = clipped_by(partial(torch.nn.utils.clip_grad_value_, clip_value=1))
+    assert told(measure_update(step, clipping=True).check_update()) == "no reading: not-sgd"
+
+
 @pytest.mark.parametrize(
     ("run", "why"),
     [
@@ -297,6 +325,8 @@ def replace_embedding(model):
         (lambda model, sequences: None, "no-gradient"),
         (after(lambda model: model.lm_head.weight.data.mul_(2)), "weights-changed"),
         (after(lambda model: model.model.requires_grad_(False)), "frozen-embedding"),
+        (evaluates_an_average, "weights-changed"),
+        (clipped_by(partial(torch.nn.utils.clip_grad_norm_, max_norm=1.234e-5)), "clipped"),
         (after(replace_embedding), "replaced-parameters"),
         (lambda model, sequences: loop(copy.deepcopy(model), sequences), "no-gradient"),
     ],

@@ -50,6 +50,8 @@ def run_on(panel: Panel) -> str:
     if panel["kind"] != "real":
         return "emulation"
     library = "trl" if "trl" in panel["versions"] else "transformers"
+    if panel["id"].startswith("accelerate-"):
+        library = "accelerate"
     return f"{library} {panel['versions'][library]}"
 
 
