@@ -68,5 +68,11 @@ TEST(IndexOfShards, NamesFilesOfItsOwnFolderOnly) {
   EXPECT_REFUSED("damaged", shards_in_index("{}"));
 }
 
+// Found by tools/fuzz/safetensors.cpp. The system would open the name up to the NUL.
+TEST(IndexOfShards, RefusesANameWithANul) {
+  EXPECT_REFUSED("not a .safetensors file",
+                 shards_in_index(R"({"weight_map": {"a": "m\u0000.safetensors"}})"));
+}
+
 }  // namespace
 }  // namespace xray::checkpoint

@@ -82,7 +82,8 @@ std::vector<std::string> shards_in_index(std::string_view json) {
     std::set<std::string> names;
     for (const auto& file : index.at("weight_map")) {
       const fs::path name = *names.insert(file.get<std::string>()).first;
-      require(name == name.filename() && name.extension() == ".safetensors",
+      require(name == name.filename() && name.extension() == ".safetensors" &&
+                  name.native().find('\0') == std::string::npos,
               "the index of shards names ", dump(file).substr(0, 80),
               ", which is not a .safetensors file in its own folder.");
     }
