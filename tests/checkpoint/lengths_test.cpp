@@ -25,6 +25,8 @@ constexpr std::array kForms{
     "text,n_tokens\n\"a, \"\"b\"\"\n7\",5\nc,9\nd,3\n",
     ",size\n0,5\n1,9\n2,3\n",
     "id length\n1 5\n2 9\n3 3\n",
+    "id,length,text\n1,5,a;b\tc\n2,9,d\n3,3,e\n",
+    "Lengths\nid;length\n1;5\n2;9\n3;3\n",
     "[5, 9, 3]",
     "[\n  5,\n  9.0,\n  3\n]\n",
     "{\"lengths\": [5, 9, 3]}",
@@ -59,6 +61,7 @@ TEST(Lengths, EveryFormGivesTheSameHoweverItIsSaved) {
 TEST(Lengths, AColumnOrMemberCanBeNamed) {
   EXPECT_THAT(parse_lengths("length,prompt\n9,2\n8,3\n", "Prompt"), ElementsAre(2, 3));
   EXPECT_THAT(parse_lengths(R"({"length": 9, "ids": [1, 2]})", "ids"), ElementsAre(2));
+  EXPECT_THAT(parse_lengths("编号,长度\n1,9\n", "长度"), ElementsAre(9));
   EXPECT_REFUSED("none is size", parse_lengths("length,prompt\n9,2\n", "size"));
   EXPECT_REFUSED("no header", parse_lengths("9\n8\n", "size"));
   EXPECT_REFUSED("item 1 has no size", parse_lengths(R"({"length": 9})", "size"));
@@ -74,6 +77,12 @@ TEST(Lengths, NothingDoubtfulIsGuessed) {
            {"5\n9.5\n", "line 2 has 9.5"},
            {"5\nnine\n", "line 2 has nine"},
            {"NaN\n9\n", "line 1 has NaN"},
+           {"inf\n9\n", "line 1 has inf"},
+           {"#DIV/0!\n9\n", "line 1 has #DIV/0!"},
+           {"length\nfive\n9\n", "line 2 has five"},
+           {"size\nfive\n9\n", "line 2 has five"},
+           {"5\n1 200\n", "line 2 has 1 200, which can be read in two ways"},
+           {"// lengths\n[5, 9]", "JSON with other text above it"},
            {"id,length\n0,\n1,9\n", "line 2 has nothing"},
            {"5\n1,024\n", "line 2 has 1,024, which can be read in two ways"},
            {"5\n1.000\n", "line 2 has 1.000, which can be read in two ways"},

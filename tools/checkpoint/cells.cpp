@@ -24,6 +24,7 @@ std::string trimmed(std::string_view cell) {
 
 char separator_of(std::string_view table) {
   std::string seen;
+  std::string above;
   bool quoted = false;
   size_t begin = 0;
   for (size_t i = 0; i <= table.size(); ++i) {
@@ -34,8 +35,14 @@ char separator_of(std::string_view table) {
       seen += c;
     if (c != '\n') continue;
     const std::string_view row = table.substr(begin, i - begin);
-    if (!seen.empty() && !row.starts_with("# ") && row.find_first_of("0123456789") != row.npos) {
-      return kSeparators[kSeparators.find_first_of(seen)];
+    if (!seen.empty() && !row.starts_with("# ")) {
+      if (row.find_first_of("0123456789") != row.npos) {
+        if (seen.find_first_of(above) != seen.npos) {
+          std::erase_if(seen, [&](char mark) { return above.find(mark) == above.npos; });
+        }
+        return kSeparators[kSeparators.find_first_of(seen)];
+      }
+      above = seen;
     }
     seen.clear();
     begin = i + 1;

@@ -14,7 +14,8 @@ struct CellRow {
 };
 
 /// The first of semicolon, tab, comma and bar that stands outside quotes and comments, in the first
-/// row that has a digit and any of them. Otherwise a line end, so that each line is one cell.
+/// row that has a digit and any of them; one that the header has too comes first. Otherwise a line
+/// end, so that each line is one cell.
 char separator_of(std::string_view table);
 
 /// Quotes work as in RFC 4180. Empty rows and lines that begin with "# " are left out.

@@ -53,7 +53,7 @@ void add_row(const Json& row, const std::string& member, std::string_view place,
              member.empty() ? "neither a list input_ids nor a length" : "no " + member,
              ". Text is not tokenized here; --column NAME reads another member."));
   }
-  if (length.is_array() && std::ranges::all_of(length, &Json::is_number_integer)) {
+  if (length.is_array() && std::ranges::all_of(length, &Json::is_number)) {
     length = length.size();
   }
   lengths.add(length.is_number() ? length.get<double>() : NAN, place, number, dump(length));
@@ -87,8 +87,8 @@ void add_json(std::string_view json, const std::string& member, LengthList& leng
 
 void LengthList::add(double length, std::string_view place, size_t number,
                      std::string_view written) {
-  require(length >= 1 && length == std::trunc(length), place, " ", number, " has ",
-          written.empty() ? "nothing" : written.substr(0, 40),
+  require(length >= 1 && std::isfinite(length) && length == std::trunc(length), place, " ", number,
+          " has ", written.empty() ? "nothing" : written.substr(0, 40),
           " for a length, which must be a whole number of tokens, at least 1.");
   require(length <= kMaxTokens - tokens_, "one update holds at most ", kMaxTokens,
           " tokens, but the lengths pass that at ", place, " ", number,

@@ -21,19 +21,23 @@ constexpr std::array<std::string_view, 13> kLengthNames{
     "length",      "lengths",   "len",     "seqlen",     "seqlength",   "sequencelength", "tokens",
     "totaltokens", "numtokens", "ntokens", "tokencount", "tokenlength", "lengthtokens"};
 
+constexpr std::array<std::string_view, 6> kMissingNames{"nan",  "na",  "null",
+                                                        "none", "inf", "infinity"};
+
+/// Its ASCII letters and digits in lower case, or all of a name that has none.
 std::string plain_name(std::string_view name) {
   std::string plain;
   for (const unsigned char c : name) {
     if (std::isalnum(c) != 0) plain += std::tolower(c);
   }
-  return plain;
+  return plain.empty() ? std::string(name) : plain;
 }
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-/// "1,024" or "1.000": a thousand to some people, and a list or a fraction to others.
+/// "1,024", "1 024" or "1.000": a thousand to some people, and a list or a fraction to others.
 bool is_grouped(std::string_view cell) {
-  const size_t mark = cell.find_first_of(",.");
+  const size_t mark = cell.find_first_of(",. ");
   return mark >= 1 && mark <= 3 && cell.size() == mark + 4 &&
          std::ranges::count_if(cell, is_digit) == cell.size() - 1;
 }
@@ -47,20 +51,48 @@ double number_in(std::string cell) {
   return std::from_chars(cell.data(), end, value).ptr == end ? value : NAN;
 }
 
-void add_cell(const std::string& cell, size_t line, LengthList& lengths) {
+void require_ungrouped(const std::string& cell, size_t line) {
   require(!is_grouped(cell), "line ", line, " has ", cell,
           ", which can be read in two ways. Write lengths without a separator for thousands.");
+}
+
+void add_cell(const std::string& cell, size_t line, LengthList& lengths) {
+  require_ungrouped(cell, line);
   lengths.add(number_in(cell), "line", line, cell);
 }
 
-/// A row of data has a cell that begins as a number does, or that stands for a missing one.
+/// A row of data has a cell that begins as a number does.
 bool is_data(const CellRow& row) {
   return std::ranges::any_of(row.cells, [](const std::string& cell) {
     const size_t first = cell.find_first_not_of("+-.");
-    const std::string name = plain_name(cell);
-    return (first < cell.size() && is_digit(cell[first])) || name == "nan" || name == "na" ||
-           name == "null" || name == "none";
+    return first < cell.size() && is_digit(cell[first]);
   });
+}
+
+bool names_lengths(const CellRow& row, const std::string& wanted) {
+  return std::ranges::any_of(row.cells, [&](const std::string& cell) {
+    const std::string name = plain_name(cell);
+    return wanted.empty() ? std::ranges::count(kLengthNames, name) > 0 : name == plain_name(wanted);
+  });
+}
+
+/// Whether a cell above the first number could be a spoiled number instead of a name.
+bool is_spoiled(const std::string& cell) {
+  const std::string name = plain_name(cell);
+  return name.empty() || std::isalnum(static_cast<unsigned char>(name[0])) == 0 ||
+         cell.starts_with('#') || std::ranges::any_of(name, is_digit) ||
+         std::ranges::count(kMissingNames, name) > 0;
+}
+
+/// How many rows are titles or the header. A bad first value must not pass for one of them.
+size_t rows_above_data(Rows rows, const std::string& wanted) {
+  size_t above = std::ranges::find_if(rows, is_data) - rows.begin();
+  for (size_t i = above; i > 0; --i) {
+    if (names_lengths(rows[i - 1], wanted)) return i;
+  }
+  if (above == 0 || rows[above - 1].cells.size() > 1) return above;
+  const bool under_a_name = above > 1 && rows[above - 2].line + 1 == rows[above - 1].line;
+  return above - (under_a_name || is_spoiled(rows[above - 1].cells[0]));
 }
 
 size_t length_column(const CellRow& header, const std::string& wanted) {
@@ -111,9 +143,8 @@ void add_list(Rows rows, char separator, LengthList& lengths) {
           " columns without a header. Add one that names the column of lengths \"length\", or "
           "write one length on each line.");
   for (const auto& [line, cells] : rows) {
-    if (separator == ',' && cells.size() == 2 && rows.size() > 1 &&
-        is_grouped(cells[0] + "," + cells[1])) {
-      add_cell(cells[0] + "," + cells[1], line, lengths);
+    if (rows.size() > 1 && cells.size() == 2 && (separator == ',' || separator == '\n')) {
+      require_ungrouped(cells[0] + (separator == ',' ? ',' : ' ') + cells[1], line);
     }
     for (const std::string& cell : cells) {
       require(cell.size() != 3 || cell[0] != '0' || cells.size() == 1, "line ", line, " has ", cell,
@@ -140,8 +171,12 @@ void split_words(std::span<CellRow> rows) {
 void add_table(std::string_view table, const std::string& column, LengthList& lengths) {
   const char separator = separator_of(table);
   std::vector<CellRow> rows = split_cells(table, separator);
-  // Titles may stand above the header.
-  const auto first = std::ranges::find_if(rows, is_data);
+  const auto json = std::ranges::find_if(rows, [](const CellRow& row) {
+    return row.cells[0].starts_with('{') || row.cells[0].starts_with('[') || is_data(row);
+  });
+  require(json == rows.end() || json->cells[0].find_first_of("[{") != 0,
+          "this looks like JSON with other text above it. Remove that text.");
+  const auto first = rows.begin() + rows_above_data(rows, column);
   if (first == rows.end()) return;
   const bool has_header = first != rows.begin();
   if (separator == '\n') {
