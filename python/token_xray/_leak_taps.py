@@ -106,7 +106,8 @@ class LeakTaps:
         self._call.inputs = {}
 
     def _require_ids(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ids, vocab = [*args, *kwargs.values()][0], self._recorder.vocab
+        ids = [*args, *kwargs.values()][0]
+        vocab = getattr(module, "num_embeddings", self._recorder.vocab)
         if ids.numel() > 0 and (largest := int(ids.max())) >= vocab:
             raise ValueError(_troubles.foreign_id(largest, vocab, "give leaks the trainer"))
 

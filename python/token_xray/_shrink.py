@@ -75,6 +75,9 @@ def _cut_layers(config: Any) -> None:
     kept = min(layers, max([2, *(value.index(kind) + 1 for value in kinds for kind in value)]))
     vars(config).update({key: per_layer[key][:kept] for key in per_layer if key in vars(config)})
     vars(config)[name] = kept
+    # In BART's family that was the encoder's number, which also sizes the decoder's cache.
+    if _is_count(vars(config).get("decoder_layers")):
+        config.decoder_layers = min(config.decoder_layers, kept)
 
 
 def _with_few_experts(config: Any) -> Any:
@@ -134,7 +137,10 @@ def _class_and_config(operation: str, source: Any) -> tuple[Any, Any]:
             f"{operation}: {type(source).__name__} cannot be shrunk, because transformers has no "
             "causal language model for it. For a class of your own, pass the model as config."
         )
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(source)], source
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(source)]
+    # The causal LM of some multimodal families is their text model alone.
+    text = getattr(source, "text_config", None)
+    return model_class, text if type(text) is model_class.config_class else source
 
 
 def _build(model_class: Any, config: Any, vocab: int, min_hidden: int) -> Any:

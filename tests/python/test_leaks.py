@@ -242,6 +242,12 @@ def test_a_decoder_whose_mask_is_bidirectional():
     assert min(found.future) > 0
 
 
+@pytest.mark.parametrize("config", [transformers.Llama4Config, transformers.BartConfig])
+def test_a_causal_lm_that_is_one_part_of_its_family(config, collate):
+    leaks(lambda model, s: model(**collate(s)).loss.backward(), LENGTHS, config()).assert_no_leak()
+    assert cells_of(leaks(unmarked_step, LENGTHS, config())) == ALL_EARLIER
+
+
 def test_flash_attention_is_not_blamed_for_the_kernel_in_its_place():
     config = transformers.LlamaConfig(attn_implementation="flash_attention_2")
     found = leaks(lambda model, s: model(**flatten(s)).loss.backward(), LENGTHS, config)

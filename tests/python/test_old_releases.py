@@ -44,6 +44,16 @@ def test_5_9_counts_first_labels_and_loses_the_count_in_two_losses(side_environm
     assert found["trainer-left-padding"]["verdict"] == "pass"
 
 
+def test_5_9_leaks_in_falcon_and_roformer_too(side_environment):
+    python = side_environment("transformers==5.9.0", "accelerate==1.13.0")
+    command = [python, "-m", "token_xray", "report", "--json", "--only", "leak-[flmqr]*"]
+    found = {p["id"]: p for p in json.loads(subprocess.check_output(command))["leak"]["panels"]}
+    assert found["leak-llama-packed"]["maxLeak"] == 0
+    for name in ("llama-default-cache", "llama-all-ones-mask", "mamba2", "qwen3-next", "falcon"):
+        assert found[f"leak-{name}"]["maxLeak"] > 0
+    assert min(found["leak-roformer"]["future"]) > 0
+
+
 REPLAY = """
 import transformers, token_xray
 def collate(rows):

@@ -31,7 +31,8 @@ def test_examples_are_excerpts_of_tested_code(page, tested_code):
 
 @each_page
 def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    for link in re.findall(r"\]\((?!https:)([^)#]+)", prose):
         assert (page.parent / link).exists(), link
 
 

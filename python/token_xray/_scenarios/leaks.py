@@ -50,11 +50,6 @@ def _packed(
     return _panel(report, cause, _ALL_EARLIER, 12) if cause else _panel(report)
 
 
-def _falcon() -> _core.Panel:
-    known = importlib.metadata.version("transformers").startswith("5.9.")
-    return _packed("boundaries-ignored" if known else "", "falcon", use_cache=False)
-
-
 def _padded(
     cause: str = "",
     model_type: str | None = None,
@@ -72,6 +67,19 @@ def _padded(
         model(**batch, use_cache=False).loss.backward()
 
     return _panel(token_xray.leaks(step, _LENGTHS, _config(model_type, **dict(settings))), cause)
+
+
+def _in_5_9(cause: str) -> str:
+    """A fault of that release, which the current one has fixed."""
+    return cause if importlib.metadata.version("transformers").startswith("5.9.") else ""
+
+
+def _falcon() -> _core.Panel:
+    return _packed(_in_5_9("boundaries-ignored"), "falcon", use_cache=False)
+
+
+def _roformer() -> _core.Panel:
+    return _padded(_in_5_9("non-causal"), "roformer", {"is_decoder": True})
 
 
 def _trainer(use_cache: bool) -> _core.Panel:
@@ -182,6 +190,7 @@ SCENARIOS = [
     _scenario("qwen3-next", "Qwen3-Next, packed", partial(_uncached, _STATE, "qwen3_next"), 19),
     _scenario("qwen3.5", "Qwen3.5, packed", partial(_uncached, _STATE, "qwen3_5_text"), 19),
     _scenario("falcon", "Falcon, packed", partial(_falcon)),
+    _scenario("roformer", "RoFormer as a decoder, padded", partial(_roformer), 21),
     _scenario(
         "deepseek-v4",
         "DeepSeek V4, packed",
