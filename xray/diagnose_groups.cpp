@@ -95,10 +95,15 @@ std::vector<Grouping> normalisers(const Reading& reading, const RowLevels& rows,
       widest.back() = std::max<double>(widest.back(), reading.seen_lengths[i]);
     }
   }
+  const bool some_empty = std::ranges::any_of(groups, [&](const auto& group) {
+    return std::ranges::all_of(group, [&](int i) { return reading.targets[i] == 0; });
+  });
+  const char* empty = some_empty ? "; at least one has no targets, so its mean is 0/0" : "";
   std::vector<Grouping> all;
-  const auto add = [&](const char* id, const std::string& what, const char* fix,
+  const auto add = [&](std::string_view id, const std::string& what, const char* fix,
                        const auto& weight) {
-    all.push_back({{id, text(what, " (", division.description, ")"), fix},
+    const char* warning = id == "count-includes-padding" ? "" : empty;
+    all.push_back({{std::string(id), text(what, " (", division.description, warning, ")"), fix},
                    {},
                    by_group(division, sequences, weight),
                    count});

@@ -74,6 +74,15 @@ TEST(Diagnosis, InfersTheMicroBatches) {
   }
 }
 
+TEST(Diagnosis, PointsOutAMicroBatchWithoutTargets) {
+  Gradient gradient({5, 9, 1, 1, 7, 4, 10, 6});
+  gradient.split = kPairs;
+  gradient.train(intended::mean_of_microbatch_means(gradient.batch.targets, kPairs));
+  EXPECT_THAT(check_token_mean(gradient.report()).message, HasSubstr("its mean is 0/0"));
+  EXPECT_THAT(judged(intended::mean_of_microbatch_means(kTargets, kPairs), kPairs).message,
+              testing::Not(HasSubstr("0/0")));
+}
+
 TEST(Diagnosis, TellsTheNormalisersOfGroupsApart) {
   const Weights means = intended::mean_of_microbatch_means(kTargets, kPairs);
   EXPECT_EQ(causes(times(means, 4), kPairs), Ids{"microbatch-sum"});
