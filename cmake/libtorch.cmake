@@ -16,22 +16,18 @@ function(token_xray_find_gtest)
 endfunction()
 cmake_language(DEFER DIRECTORY ${CMAKE_SOURCE_DIR} CALL token_xray_find_gtest)
 
-# A source that includes LibTorch compiles in 4 s with Clang's precompiled header, and in 27 s
-# without. Such sources only dispatch to LibTorch's kernels, so they gain nothing from optimisation.
-if(TOKEN_XRAY_DEVELOP)
-  file(CONFIGURE OUTPUT pch.cpp CONTENT "")
-  add_library(token_xray_pch OBJECT ${PROJECT_BINARY_DIR}/pch.cpp)
-  target_link_libraries(token_xray_pch PRIVATE torch)
-  target_compile_options(token_xray_pch PRIVATE -O0)
-  target_precompile_headers(token_xray_pch PRIVATE <torch/torch.h>)
-endif()
+# A source that includes LibTorch compiles several times faster with a precompiled header. Such
+# sources only dispatch to LibTorch's kernels, so they gain nothing from optimisation.
+file(CONFIGURE OUTPUT pch.cpp CONTENT "")
+add_library(token_xray_pch OBJECT ${PROJECT_BINARY_DIR}/pch.cpp)
+target_link_libraries(token_xray_pch PRIVATE torch)
+target_compile_options(token_xray_pch PRIVATE -O0)
+target_precompile_headers(token_xray_pch PRIVATE <torch/torch.h>)
 
 function(token_xray_uses_libtorch target)
   target_link_libraries(${target} PUBLIC torch)
-  if(TOKEN_XRAY_DEVELOP)
-    # The header is compiled as position-independent library code, which executables must match.
-    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
-    target_compile_options(${target} PRIVATE -O0 -fPIC)
-    target_precompile_headers(${target} REUSE_FROM token_xray_pch)
-  endif()
+  # The header is compiled as position-independent library code, which executables must match.
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  target_compile_options(${target} PRIVATE -O0 -fPIC)
+  target_precompile_headers(${target} REUSE_FROM token_xray_pch)
 endfunction()
