@@ -28,6 +28,14 @@ TEST(Shortcut, GivesTheLogitsAndGradientsOfTheFullModel) {
   }
 }
 
+TEST(Shortcut, GivesLogitsOfTheAutocastType) {
+  for (const bool shortcut : {false, true}) {
+    detail::Trial trial("test", detail::layout_of("test", kLong, {}), {.autocast = torch::kBFloat16});
+    trial.probe().state().shortcut = shortcut;
+    EXPECT_EQ(trial.probe().forward(row(trial.batch().sequences[0])).dtype(), torch::kBFloat16);
+  }
+}
+
 class LiveProbe : public testing::Test {
  protected:
   /// The logits of the second document must be those that it has alone.
