@@ -142,8 +142,8 @@ torch::optim::Optimizer& Trial::optimizer() { return *state_->optimizer; }
 const std::vector<Reading>& Trial::updates() const { return state_->updates; }
 
 void Trial::run(const std::function<void()>& body) {
+  // This turns gradients on, too.
   const c10::InferenceMode not_inference(false);
-  const torch::AutoGradMode with_gradients(true);
   const BackwardTypes types(state_->coarsest);
   body();
 }

@@ -30,7 +30,8 @@ TEST(Shortcut, GivesTheLogitsAndGradientsOfTheFullModel) {
 
 TEST(Shortcut, GivesLogitsOfTheAutocastType) {
   for (const bool shortcut : {false, true}) {
-    detail::Trial trial("test", detail::layout_of("test", kLong, {}), {.autocast = torch::kBFloat16});
+    detail::Trial trial("test", detail::layout_of("test", kLong, {}),
+                        {.autocast = torch::kBFloat16});
     trial.probe().state().shortcut = shortcut;
     EXPECT_EQ(trial.probe().forward(row(trial.batch().sequences[0])).dtype(), torch::kBFloat16);
   }

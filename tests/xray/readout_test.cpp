@@ -163,5 +163,14 @@ TEST_P(Readout, GivesNoReadingWithoutAFiniteGradient) {
   expect_none(tensors, "not-finite");
 }
 
+TEST(Readout, TargetsThatShareAPairShareItsWeight) {
+  // The first two sequences are BOS and EOS alone.
+  Gradient gradient({1, 1, 3}, {.adds_bos = true, .ends_with_eos = true});
+  const Weights read = gradient.train({{0.1}, {0.3}, {0.5, 0.6, 0.7}}).report().weights();
+  EXPECT_NEAR(read[0][0], 0.2, 1e-12);
+  EXPECT_NEAR(read[1][0], 0.2, 1e-12);
+  EXPECT_NEAR(read[2][1], 0.6, 1e-12);
+}
+
 }  // namespace
 }  // namespace xray
