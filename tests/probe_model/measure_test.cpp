@@ -123,6 +123,14 @@ TEST_P(Measure, LogitsOfAnotherPositionFail) {
             "pass");
 }
 
+TEST_P(Measure, AHeadThatTheLossLeavesOutFails) {
+  EXPECT_EQ(cause_of([](Probe& model, const Sequences& sequences) {
+              token_mean(model, sequences);
+              model.head_weight().mutable_grad().reset();
+            }),
+            "head-gradient");
+}
+
 TEST_P(Measure, ReadsWhatTheOptimizerIsHanded) {
   const auto scaled_by = [](double factor) {
     return [factor](Probe& model, const Sequences& sequences, Optimizer& optimizer) {
