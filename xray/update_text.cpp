@@ -57,7 +57,13 @@ std::string stage_line(const UpdateRecord& record, Stage enters, const Verdict& 
 
 Panel update_panel(const Checked& checked, const std::optional<Expectation>& expected,
                    Stage enters) {
-  const UpdateVerdict& verdict = checked.verdict;
+  UpdateVerdict verdict = checked.verdict;
+  // An epoch's verdict has the worst of its updates, which misses a sequence that none trained.
+  if (const Reading& drawn = checked.report.reading();
+      verdict.outcome == Outcome::fail && !drawn.shape_only) {
+    verdict.max_deviation =
+        Comparison(drawn, verdict.tolerance).against(checked.intended.weights).gap;
+  }
   Panel panel = weight_panel(checked.report, checked.intended, verdict);
   if (verdict.enters != Stage::none) {
     nlohmann::json members = nlohmann::json::parse(panel.members);

@@ -27,6 +27,16 @@ def test_exports_follow_the_schema_and_it_describes_every_member(real_export):
             assert {key for panel in export[section]["panels"] for key in panel} <= set(described)
 
 
+def test_the_largest_deviation_is_that_of_the_exported_weights(real_export):
+    for panel in json.loads(real_export.read_text())["aggregation"]["panels"]:
+        if panel["maxDeviation"] is None:
+            continue
+        scale = 1 if panel["scaleKnown"] else panel["scale"]
+        rows = zip(panel["measured"], panel["intended"], strict=True)
+        gaps = [abs(w - scale * want) for row in rows for w, want in zip(*row, strict=True)]
+        assert panel["maxDeviation"] == pytest.approx(max(gaps), abs=1e-12), panel["id"]
+
+
 @pytest.mark.parametrize(
     ("section", "member", "value"),
     [("aggregation", "kind", "mine"), ("aggregation", "measured", [1]), ("leak", "matrix", [[-1]])],

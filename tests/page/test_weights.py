@@ -63,6 +63,8 @@ def test_an_unknown_scale_is_named_and_left_out(show, report_of):
     assert "up to a common scale" in page.inner_text(".headline")
     assert "The scale is unknown" in page.inner_text(".panel")
     assert page.locator(".first .aside span").all_inner_texts() == ["1", "1"]
+    page = show(report_of([[15, 5], [10]], shapeOnly=True))
+    assert "largest deviation0.5" in page.text_content("footer")
 
 
 def test_no_reading_draws_no_map(show, report_of):

@@ -16,6 +16,9 @@ function diverging([low, high], value, reach) {
 
 const strip = ([low, high]) => [...low.toReversed(), "even", ...high];
 
+/** Where the common factor could not be read, only the shape is shown. This is divided out. */
+const unknownScale = (panel) => (panel.scaleKnown === false && panel.scale > 0 ? panel.scale : 1);
+
 /** The panel's weights by token, sequence after sequence. */
 class Tokens {
   constructor(panel) {
@@ -29,8 +32,7 @@ class Tokens {
     this.targets = this.reach = this.largest = 0;
     this.above = { count: 0, sequences: [] };
     this.below = { count: 0, sequences: [] };
-    // Where the common factor could not be read, only the shape is shown.
-    const scale = panel.scaleKnown === false && panel.scale > 0 ? panel.scale : 1;
+    const scale = unknownScale(panel);
     panel.runs.forEach((runs, sequence) => {
       const wrong = new Uint8Array(panel.measured[sequence].length).fill(
         !panel.misweighted && panel.verdict === "fail",
@@ -267,7 +269,7 @@ function weightPanel(panel) {
         "The scale is unknown. The measured weights are shown scaled to the intended ones.",
     ],
     facts: [
-      ["largest deviation", figure(panel.maxDeviation)],
+      ["largest deviation", figure((panel.maxDeviation ?? NaN) / unknownScale(panel))],
       ["tolerance", figure(panel.tolerance)],
       ["common scale", panel.scaleKnown === false ? "unknown" : figure(panel.scale, 6)],
       ["smallest cosine", figure(panel.minCos, 6)],
