@@ -142,7 +142,7 @@ auto divided_after_backward(bool undo_average) {
   };
 }
 
-std::function<detail::Panel()> judged(std::function<Update()> measure,
+std::function<detail::Panel()> judged(const std::function<Update()>& measure,
                                       const detail::Expectation& expected = {},
                                       Stage enters = Stage::none) {
   return [=] { return update_panel(detail::checked_update(measure(), {}, {}), expected, enters); };

@@ -108,6 +108,7 @@ const UpdateRecord* first_tampered(const std::vector<UpdateRecord>& records) {
 Reading sum_of(const std::vector<UpdateRecord>& records,
                const Reading& (*part)(const UpdateRecord&)) {
   std::vector<Reading> readings;
+  readings.reserve(records.size());
   for (const UpdateRecord& record : records) readings.push_back(part(record));
   Reading sum = as_one_update(readings);
   if (readings.size() > 1) sum.findings.pop_back();

@@ -51,6 +51,7 @@ TEST(Epoch, ACopyOfTheWeightsKeepsEarlierUpdates) {
     const auto offloaded = [=](Probe& model, const Sequences& sequences) {
       const std::vector<torch::Tensor> device = model.parameters();
       std::vector<torch::Tensor> host;
+      host.reserve(device.size());
       for (const torch::Tensor& weight : device)
         host.push_back(weight.detach().to(torch::kFloat32));
       torch::optim::SGD optimizer(host, SGDOptions(0.1).weight_decay(decay));

@@ -36,7 +36,7 @@ auto in_pairs(Window window) {
 
 /// Updates of `size` sequences, with an optimizer that the measurement does not see.
 template <class Own = torch::optim::SGD, class Settings>
-auto with_own(Settings settings, size_t size) {
+auto with_own(const Settings& settings, size_t size) {
   return [=](Probe& model, const Sequences& sequences) {
     Own optimizer(model.parameters(), settings);
     for (const Sequences& window : windows(sequences, size)) update(model, window, optimizer);

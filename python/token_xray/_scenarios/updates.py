@@ -28,7 +28,7 @@ def accelerate_epoch(model: Any, sequences: list[list[int]]) -> None:
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=_WINDOW)
-    loader = torch.utils.data.DataLoader(torch.tensor(sequences))  # type: ignore[arg-type,var-annotated]
+    loader = torch.utils.data.DataLoader(torch.tensor(sequences))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     for ids in loader:
