@@ -19,7 +19,8 @@ std::optional<std::string> take_field(std::string_view& packed) {
   const size_t colon = packed.find(':');
   if (colon == std::string_view::npos) return std::nullopt;
   size_t size = 0;
-  std::from_chars(packed.data(), packed.data() + colon, size);
+  const std::string_view digits = packed.substr(0, colon);
+  std::from_chars(digits.data(), digits.data() + digits.size(), size);
   if (packed.size() - colon - 1 < size) return std::nullopt;
   std::string field(packed.substr(colon + 1, size));
   packed.remove_prefix(colon + 1 + size);
