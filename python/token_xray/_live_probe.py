@@ -1,4 +1,4 @@
-"""The probe for leaks: a small model with ordinary weights, in which every path carries gradient."""
+"""The probe for leaks: a small model with random weights, whose every path carries gradient."""
 
 import re
 from contextlib import ExitStack

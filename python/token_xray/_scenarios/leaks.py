@@ -126,7 +126,7 @@ _uncached = partial(_packed, use_cache=False)
 _STATE = "state-crosses-documents"
 _MAMBA2 = {"chunk_size": 16}
 _ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 1.0}
-_PACKING = {"packing": True, "max_length": 20}
+_PACKING: dict[str, Any] = {"packing": True, "max_length": 20}
 
 SCENARIOS = [
     _scenario("llama-left-padded", "Llama, padded on the left", partial(_padded, side="left"), 22),
