@@ -57,7 +57,7 @@ class _Allocator(TorchDispatchMode):
             if self.injector.refuses(size, self.live, _in_backward()):
                 return size
             self.live += size
-            weakref.finalize(storage, self._free, size).atexit = False
+            weakref.finalize(storage, self._free, size).atexit = False  # type: ignore[misc]
         return 0
 
     def _free(self, size: int) -> None:

@@ -121,7 +121,7 @@ def sweep_oom(
 def assert_survives_oom(
     step: Step, lengths: Iterable[int] | None = None, seed: int = 0, **options: Any
 ) -> OomReport:
-    """`sweep_oom`, which raises AssertionError at the first fault that the step does not survive."""
+    """`sweep_oom`, which raises AssertionError at the first fault that is not survived."""
     __tracebackhide__ = True
     sweep = sweep_oom(step, lengths, seed, **options)
     sweep.assert_survives_oom()

@@ -46,11 +46,13 @@ class Options:
         options = Options(**given)
         if not isinstance(options.seed, int) or not 0 <= options.seed < 2**64:
             raise ValueError(
-                f"{operation}: seed must be an integer from 0 to 2**64 − 1, but is {options.seed!r}."
+                f"{operation}: seed must be an integer from 0 to 2**64 − 1, but is "
+                f"{options.seed!r}."
             )
         if options.tolerance is not None and not 0 <= options.tolerance < math.inf:
             raise ValueError(
-                f"{operation}: the tolerance must be finite and at least 0, but is {options.tolerance}."
+                f"{operation}: the tolerance must be finite and at least 0, but is "
+                f"{options.tolerance}."
             )
         if not isinstance(options.timeout, int | float):
             raise TypeError(
@@ -61,8 +63,8 @@ class Options:
             or options.dtype == torch.float64
         ):
             raise ValueError(
-                f"{operation}: autocast must be torch.bfloat16 or torch.float16, over a dtype other "
-                f"than float64, but is {options.autocast} over {options.stored}."
+                f"{operation}: autocast must be torch.bfloat16 or torch.float16, over a dtype "
+                f"other than float64, but is {options.autocast} over {options.stored}."
             )
         return options
 

@@ -13,7 +13,7 @@ import threading
 import types
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -100,11 +100,12 @@ def _construct(
     }
     if prepare is not None:
         prepare(new, offered)
-    accepted = inspect.signature(library.__init__).parameters
+    initialise = cast(Any, library).__init__
+    accepted = inspect.signature(initialise).parameters
     prepared = {name: vars(args)[name] for name in _PREPARATION if name in vars(args)}
     vars(args).update({name: _PREPARATION[name] for name in prepared})
     inherited = dict(vars(new))
-    library.__init__(new, **{name: value for name, value in offered.items() if name in accepted})
+    initialise(new, **{name: value for name, value in offered.items() if name in accepted})
     vars(args).update(prepared)
     built = {name for name, value in vars(new).items() if inherited.get(name, new) is not value}
     return new, built

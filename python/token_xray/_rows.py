@@ -135,7 +135,9 @@ def render(row: Row, tracers: Iterator[list[int]] | None = None) -> Any:
         return _like(row.original, ids)
 
     tokens = row.tokens()
-    columns = {name: [token.values[name] for token in tokens] for name in tokens[0].values}
+    columns: dict[str, Any] = {
+        name: [token.values[name] for token in tokens] for name in tokens[0].values
+    }
     columns["input_ids"] = ids
     for name, shift in row.label_shifts.items():
         labels = [i if kept else IGNORED for i, kept in zip(ids, columns[name], strict=True)]

@@ -54,7 +54,7 @@ Step = Callable[[Any, Samples], object]
 class SampleTrial(Trial):
     """A trial whose report carries the weights that the batch's objective asks for.
 
-    `frozen` is the type of the reference and the old policy, if the caller keeps them from autocast.
+    `frozen` is the type of the reference and the old policy, if they are kept from autocast.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The training arguments of a replay: the user's own, less what would write, upload or need a GPU."""
+"""A replay's training arguments: the user's own, less what would write, upload or need a GPU."""
 
 import copy
 import os

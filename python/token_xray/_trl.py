@@ -59,9 +59,9 @@ def completion_lengths(given: Any, count: int, longest: int | None) -> list[int]
         )
     for i, length in enumerate(lengths):
         if not 2 <= length <= (longest or length):
-            limit = f"from 2 to {longest}" if longest else "at least 2"
+            allowed = f"from 2 to {longest}" if longest else "at least 2"
             raise ValueError(
-                f"{OPERATION}: this trainer's completions must have {limit} tokens, EOS included, "
+                f"{OPERATION}: this trainer's completions must have {allowed} tokens, EOS included, "
                 f"but lengths[{i}] is {length}."
             )
     return lengths
@@ -89,7 +89,7 @@ def turn_off(args: Any, groups: Mapping[str, Mapping[str, Any]], changes: Change
 
 
 def make_callable_by_trl(model: Any, **settings: Any) -> None:
-    """Out of autocast's reach, so that its ratios can lie within a clip range as narrow as GSPO's."""
+    """Out of autocast's reach, so that its ratios can fit a clip range as narrow as GSPO's."""
     if _add_fused_head is not None:
         _add_fused_head(model, **settings)
     model.forward = torch.autocast(model.device.type, enabled=False)(model.forward)

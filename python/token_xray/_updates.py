@@ -30,7 +30,7 @@ class Update:
 
     def __init__(self, core: _core.Update) -> None:
         self._core = core
-        #: The sequences that the update was made for, as indices into those that the loop was given.
+        #: The sequences that the update was made for, as indices into the loop's sequences.
         self.sequences: list[int] = core.sequences
         #: What the optimizer was handed or, if it was not seen, the sum of the backward passes.
         self.gradient = Report(core.gradient)

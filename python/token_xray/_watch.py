@@ -148,7 +148,8 @@ def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 def types_in_graph(roots: list[torch.Tensor]) -> set[torch.dtype]:
     """The types that a backward pass from these tensors goes through."""
     seen = {root.grad_fn for root in roots if root.grad_fn is not None}
-    waiting, types = list(seen), set()
+    waiting = list(seen)
+    types: set[torch.dtype] = set()
     while waiting:
         node = waiting.pop()
         types.update(metadata.dtype for metadata in getattr(node, "_input_metadata", ()))

@@ -109,7 +109,7 @@ def test_names_the_first_break(wrong, cause, kind, normalized):
 
 
 def test_the_assertion_shows_the_point_the_cause_and_the_fix():
-    with pytest.raises(AssertionError, match="(?s)backward pass.*partial gradients.*Fix: clear"):
+    with pytest.raises(AssertionError, match=r"(?s)backward pass.*partial gradients.*Fix: clear"):
         assert_survives_oom(never_clears, LENGTHS, stride=7)
 
 

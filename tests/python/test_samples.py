@@ -4,6 +4,7 @@ import math
 import pickle
 import subprocess
 import sys
+from itertools import chain
 
 import pytest
 import token_xray
@@ -147,8 +148,8 @@ def test_kto_and_plain_completions():
 
 def test_dpo_sigmoid():
     chosen, rejected = intended.dpo_sigmoid([2, 1], [1, 3], [0, 2 * math.log(3)], 0.5)
-    assert sum(chosen, []) == pytest.approx([1 / 8, 1 / 8, 1 / 16])
-    assert sum(rejected, []) == pytest.approx([-1 / 8, -1 / 16, -1 / 16, -1 / 16])
+    assert [*chain(*chosen)] == pytest.approx([1 / 8, 1 / 8, 1 / 16])
+    assert [*chain(*rejected)] == pytest.approx([-1 / 8, -1 / 16, -1 / 16, -1 / 16])
 
 
 def test_group_advantages():
@@ -167,7 +168,7 @@ def test_group_policy_gradient(loss_type, divisors):
         [2, 1], [2, 0], loss_type, [[1.25, 1.3], [1.5]], 0.2, 0.28, 8, scale_rewards=False
     )
     assert found == [1, -1]
-    assert sum(weights, []) == pytest.approx([1.25 / divisors[0], 0, -1.5 / divisors[1]])
+    assert [*chain(*weights)] == pytest.approx([1.25 / divisors[0], 0, -1.5 / divisors[1]])
 
 
 def test_each_objective_gives_its_weights_under_a_split():

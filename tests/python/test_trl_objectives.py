@@ -2,6 +2,7 @@
 
 import sys
 import types
+from itertools import chain
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ def cause(report):
 
 def relative_error(report):
     """Against the weight itself, or the mean size of the weights where that is larger."""
-    meant, read = (torch.tensor(sum(rows, [])) for rows in (report.intended, report.weights))
+    meant, read = (torch.tensor([*chain(*rows)]) for rows in (report.intended, report.weights))
     return ((read - meant).abs() / meant.abs().clamp(min=meant.abs().mean())).max()
 
 
@@ -96,7 +97,7 @@ def test_grpo_trainer_matches_the_closed_form_off_policy(settings):
 def test_clipped_tokens_read_zero():
     with grpo_trainer(num_iterations=2) as trainer:
         report = xray_trainer(trainer)
-    pairs = zip(sum(report.weights, []), sum(report.intended, []), strict=True)
+    pairs = zip([*chain(*report.weights)], [*chain(*report.intended)], strict=True)
     clipped = [read for read, meant in pairs if meant == 0]
     assert len(clipped) >= 8 and not any(clipped)
 
@@ -193,7 +194,7 @@ def real_model(family):
 
 @pytest.mark.parametrize("family, dtype", [("qwen3", torch.bfloat16), ("gemma2", torch.float32)])
 def test_lora_with_default_arguments_and_a_real_vocabulary(tmp_path, family, dtype):
-    """bfloat16 autocast and checkpointing are on, padding is EOS, and the adapter hides the reference."""
+    """With autocast, checkpointing and pad = EOS. The adapter hides the reference."""
     common = {"output_dir": tmp_path, "use_cpu": True, "report_to": []}
     rows = Dataset.from_list([{"prompt": "t8 t9", "chosen": " t10", "rejected": " t11"}])
 

@@ -1,6 +1,8 @@
 import copy
+import gc
 import math
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -192,7 +194,7 @@ def _two_updates(token_mean, last_step=True):
 
 
 def test_several_updates_fail_and_are_counted(token_mean):
-    with pytest.raises(AssertionError, match="2 (optimizer )?updates"):
+    with pytest.raises(AssertionError, match=r"2 (optimizer )?updates"):
         xray(_two_updates(token_mean), LENGTHS).assert_pure_rescaling()
 
 
@@ -288,6 +290,18 @@ def test_the_process_is_left_as_it_was_even_after_an_exception(token_mean):
             xray(step)
         assert _process_state() == before
     assert raised.value is error
+
+
+def test_nothing_holds_on_to_the_probe(token_mean):
+    probes = []
+
+    def step(model, sequences):
+        probes.append(weakref.ref(model))
+        token_mean(model, sequences)
+
+    xray(step).assert_token_mean()
+    gc.collect()
+    assert probes[0]() is None
 
 
 def test_two_measurements_can_run_at_once(token_mean, mean_of_means):

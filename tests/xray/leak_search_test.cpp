@@ -145,6 +145,12 @@ TEST(LeakSearch, ADeclarationCoversOnlyEarlierMembersOfTheGroup) {
   }
 }
 
+TEST(LeakSearch, MeasuresWhatReachesPadding) {
+  const LeakReport report = LinkedRun({{2, 3}}).run({0, 8, 9, 10, 11, 12}, 3, causal);
+  // Sequence 0 brings 2 to its pad, and 2, 1 to its own tokens.
+  EXPECT_THAT(report.padding(), ElementsAre(testing::DoubleEq(std::sqrt(4.0 / 5)), 0));
+}
+
 TEST(LeakSearch, TellsSpecialTokensFromPadding) {
   // Tracers are 8 9 and 10 11 12.
   const auto cause = [](const std::vector<int64_t>& ids, LeakRequest request = {}) {

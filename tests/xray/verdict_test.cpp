@@ -60,6 +60,19 @@ TEST(Verdict, ReportsTheScaleApartFromTheShape) {
   EXPECT_NEAR(verdict.scale, 0.3, 1e-12);
 }
 
+TEST(Verdict, RoundingExcusesOneWeightButNotTheScale) {
+  const auto passes = [](const Weights& weights) {
+    Gradient gradient;
+    detail::Reading reading = gradient.reading(gradient.train(weights).tensors());
+    std::ranges::fill(reading.rounding, 1e-3 / 48);
+    return check_token_mean(detail::make_report(reading), 1e-5).passed();
+  };
+  Weights one_off = kMean;
+  one_off[3][5] *= 1 + 1e-4;
+  EXPECT_TRUE(passes(one_off));
+  EXPECT_FALSE(passes(times(kMean, 1 + 1e-4)));
+}
+
 TEST(Verdict, TellsTheTwoMeansApart) {
   const Report by_sequence = Gradient().train(intended::sequence_mean(kTargets)).report();
   EXPECT_TRUE(check_sequence_mean(by_sequence).passed());

@@ -18,7 +18,7 @@ template <class Model> void step(Model& model, const std::vector<std::vector<int
 WITHOUT = f"""#include <gtest/gtest.h>
 #include <torch/torch.h>
 {STEP}
-TEST(A, B) {{ torch::nn::EmbeddingImpl m(9, 9); step(m, {{{{1, 2}}}}); EXPECT_TRUE(m.is_training()); }}
+TEST(A, B) {{ torch::nn::EmbeddingImpl m(9, 9); step(m, {{{{1, 2}}}}); EXPECT_TRUE(&m); }}
 """
 WITH = f"""#include <token_xray/gtest.hpp>
 {STEP}

@@ -15,13 +15,14 @@ Panel = dict[str, Any]
 
 PAGE = """# Publicly reported faults
 
-Of {rows} faults that were reported in public, **{detected} are detected and {named} get their cause named**.
-{real} of them are shown in an unmodified library. The others are emulations: small loops with the reported
-mechanism, written from a summary of the report. They say nothing about that library as it is today.
+Of {rows} faults reported in public, **{detected} are detected and {named} get their cause named**.
+{real} of them are shown in an unmodified library, which is not always the one in the report. The
+others are emulations: small loops with the reported mechanism, written from a summary of the
+report. They say nothing about that library as it is today.
 
-A fault is detected if every scenario for it fails with the reading that its equation gives. It is named
-if the cause is more than "no known fault fits" or "a common factor". [Symptoms](symptoms.md) explains the causes, and
-`token-xray report --only SCENARIO` shows a scenario's message.
+A fault is detected if every scenario for it fails with the reading that its equation gives. It is
+named if the [cause](symptoms.md) is more than "no known fault fits" or "a common factor".
+`token-xray report --only SCENARIO` shows a scenario's message; a real one needs `--python`.
 
 | row | report | fault | run on | scenario | detected | cause |
 |---|---|---|---|---|---|---|

@@ -18,7 +18,7 @@ def _panel(report: Any, cause: str = "", weights: Any = None) -> _core.Panel:
 
 def _measure(configured: Callable[..., Any], **settings: Any) -> _core.Panel:
     with configured(**settings) as trainer:
-        report = token_xray.xray_trainer(trainer)
+        report: Any = token_xray.xray_trainer(trainer)
     share = trainer.args.gradient_accumulation_steps / settings.get("steps_per_generation", inf)
     if release_is("trl", "1.7") and share not in (0, 1):
         return _panel(report, "generation-tokens", scaled(report.intended, share))
@@ -26,10 +26,10 @@ def _measure(configured: Callable[..., Any], **settings: Any) -> _core.Panel:
 
 
 def _gspo_under_a_token_mean() -> _core.Panel:
-    gspo = {"importance_sampling_level": "sequence", "num_iterations": 2}
+    gspo: dict[str, Any] = {"importance_sampling_level": "sequence", "num_iterations": 2}
     with grpo_trainer(loss_type="dapo", **gspo) as trainer:
         published = token_xray.intended.trl_grpo("grpo", importance_sampling_level="sequence")
-        report = token_xray.xray_trainer(trainer, objective=published)
+        report: Any = token_xray.xray_trainer(trainer, objective=published)
     mean = sum(report.targets) / len(report.targets)
     return _panel(
         report, "loss-dapo", [[w * len(row) / mean for w in row] for row in report.intended]
@@ -43,7 +43,7 @@ def _dpo_in_a_step() -> _core.Panel:
     batch = token_xray.preference_pairs(
         token_xray.intended.preference(), [3, 7, 2, 5], [12, 4, 6, 2]
     )
-    report = token_xray.xray_samples(dpo_step, batch, dtype=torch.float32)
+    report: Any = token_xray.xray_samples(dpo_step, batch, dtype=torch.float32)
     if release_is("trl", "0.13") and release_is("transformers", "4.48"):
         return _panel(report, "accumulation-factor", scaled(report.intended, 2))
     return _panel(report)
