@@ -61,8 +61,8 @@ def completion_lengths(given: Any, count: int, longest: int | None) -> list[int]
         if not 2 <= length <= (longest or length):
             allowed = f"from 2 to {longest}" if longest else "at least 2"
             raise ValueError(
-                f"{OPERATION}: this trainer's completions must have {allowed} tokens, EOS included, "
-                f"but lengths[{i}] is {length}."
+                f"{OPERATION}: this trainer's completions must have {allowed} tokens, EOS "
+                f"included, but lengths[{i}] is {length}."
             )
     return lengths
 
