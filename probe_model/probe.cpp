@@ -85,9 +85,7 @@ Probe::Probe(std::shared_ptr<detail::ProbeState> state) : state_(std::move(state
 torch::Tensor Probe::forward(const torch::Tensor& input_ids, const Inputs& inputs) {
   if (!state_->shortcut) return head(hidden_states(input_ids, inputs));
   detail::begin_forward(*state_, input_ids, inputs);
-  const torch::Tensor logits = detail::logit_table(*state_->llama)
-                                   .index_select(0, input_ids.flatten())
-                                   .unflatten(0, input_ids.sizes());
+  const torch::Tensor logits = torch::embedding(detail::logit_table(*state_->llama), input_ids);
   const auto autocast = detail::autocast_of(*state_);
   return autocast && logits.scalar_type() != torch::kFloat64 ? logits.to(*autocast) : logits;
 }

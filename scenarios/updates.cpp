@@ -109,7 +109,7 @@ torch::Tensor round_stochastically(const torch::Tensor& exact, const torch::Gene
 }
 
 /// In a real model all tokens add into the same cells; in the probe only a repeated token does. So
-/// the update is this many equal micro-batches, which share one forward pass.
+/// the update is this many equal micro-batches, which share one gradient.
 constexpr int kRepeats = 1024;
 
 auto summed_in_bfloat16(bool stochastic) {
@@ -119,9 +119,9 @@ auto summed_in_bfloat16(bool stochastic) {
     const std::vector<torch::Tensor> weights = trainable(model);
     torch::Generator random = at::detail::createCPUGenerator(0);
     torch::Tensor sum = torch::zeros({}, torch::kBFloat16);
+    const auto term = torch::stack(torch::autograd::grad({loss}, weights)).to(torch::kFloat32);
     for (int k = 0; k < kRepeats; ++k) {
-      const torch::Tensor term = torch::stack(torch::autograd::grad({loss}, weights, {}, true));
-      const torch::Tensor exact = sum + term.to(torch::kFloat32);
+      const torch::Tensor exact = sum + term;
       sum = stochastic ? round_stochastically(exact, random) : exact.to(torch::kBFloat16);
     }
     const torch::NoGradGuard no_grad;

@@ -62,6 +62,10 @@ def show(what: str, value: float, unit: str, target: str) -> None:
     print(f"  {what:<60} {value:9.3g} {unit:<6} target: {target}", flush=True)
 
 
+class _NotMoved(transformers.TrainingArguments):
+    place_model_on_device = False
+
+
 def main() -> None:
     xray(step)
     default = seconds(lambda: xray(step).assert_token_mean(), 9)
@@ -77,12 +81,11 @@ def main() -> None:
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig())
     with tempfile.TemporaryDirectory() as folder:
-        args = transformers.TrainingArguments(
+        args = _NotMoved(
             folder,
             per_device_train_batch_size=2,
             gradient_accumulation_steps=4,
             use_cpu=True,
-            place_model_on_device=False,
         )
         trainer = transformers.Trainer(model, args, collate, [list(range(500, 600))] * 8)
         replay = seconds(lambda: xray_trainer(trainer).assert_token_mean(), 1)

@@ -115,19 +115,31 @@ void against_unique_ids() {
   print("as fast", theirs / ours, "times", "200");
 }
 
-void against_the_loss(int64_t tokens, int repeats) {
-  const auto lengths = lengths_of(tokens, tokens / 1000);
-  const double ours = seconds([&] { check(lengths); }, repeats);
-  const double peak = peak_gigabytes();
+/// The step's cross-entropy alone, forward and backward, on ready logits of the same shape.
+std::function<void()> loss_alone(const std::vector<int64_t>& lengths) {
   const detail::Batch batch = detail::make_batch(detail::make_layout("bench", lengths));
   const torch::Tensor ready = torch::randn({1, 8192 + 2000, batch.vocab}, torch::kFloat64);
-  const auto loss = [&](const torch::Tensor& ids, const torch::Tensor& next) {
-    return summed(ready.narrow(1, 0, ids.size(1)).detach().requires_grad_(), next);
+  return [ready, sequences = batch.sequences] {
+    for_each_row(sequences, [&](const torch::Tensor& ids, const torch::Tensor& next) {
+      return summed(ready.narrow(1, 0, ids.size(1)).detach().requires_grad_(), next);
+    });
   };
-  const double alone = seconds([&] { for_each_row(batch.sequences, loss); }, repeats);
+}
+
+void against_the_loss(int64_t tokens, int turns) {
+  const auto lengths = lengths_of(tokens, tokens / 1000);
+  double ours = seconds([&] { check(lengths); }, 1);
+  const double peak = peak_gigabytes();
+  // The two take turns, so that both meet the same state of the machine and the allocator.
+  const auto loss = loss_alone(lengths);
+  double alone = seconds(loss, 1);
+  for (int turn = 1; turn < turns; ++turn) {
+    ours += seconds([&] { check(lengths); }, 1);
+    alone += seconds(loss, 1);
+  }
   const bool small = tokens <= 100'000;
-  print(text(tokens, " tokens"), ours, "s", small ? "2" : "");
-  print("the cross-entropy alone", alone, "s");
+  print(text(tokens, " tokens"), ours / turns, "s", small ? "2" : "");
+  print("the cross-entropy alone", alone / turns, "s");
   print("as long", ours / alone, "times", "1.5");
   print("peak memory", peak, "GB", small ? "1" : "1.5");
 }
@@ -147,19 +159,20 @@ void readout() {
 }
 
 void growth() {
-  const auto time = [](int64_t tokens, int64_t sequences) {
-    return seconds([&] { check(lengths_of(tokens, sequences)); }, 3);
+  const auto base = lengths_of(20'000, 200);
+  const auto exponents = [&](const std::string& what, const std::vector<int64_t>& grown) {
+    const double before = seconds([&] { check(base); }, 9);
+    print("exponent: " + what, std::log10(seconds([&] { check(grown); }, 3) / before), "", "1.5");
+    print("the same for the cross-entropy alone",
+          std::log10(seconds(loss_alone(grown), 3) / seconds(loss_alone(base), 9)), "");
   };
-  const double base = time(20'000, 200);
-  print("exponent: 20,000 to 200,000 tokens in 200 sequences",
-        std::log10(time(200'000, 200) / base), "", "1.5");
-  print("exponent: 200 to 2,000 sequences of 100 tokens", std::log10(time(200'000, 2000) / base),
-        "", "1.5");
+  exponents("20,000 to 200,000 tokens in 200 sequences", lengths_of(200'000, 200));
+  exponents("200 to 2,000 sequences of 100 tokens", lengths_of(200'000, 2000));
 }
 
 const Register first("weights", accuracy);
 const Register second("weights-13k", against_unique_ids);
-const Register third("weights-100k", [] { against_the_loss(100'000, 5); });
+const Register third("weights-100k", [] { against_the_loss(100'000, 15); });
 const Register fourth("weights-1m", [] { against_the_loss(1'000'000, 1); });
 const Register fifth("weights-readout", readout);
 const Register sixth("weights-growth", growth);
