@@ -6,6 +6,7 @@
 #include "intended/require.hpp"
 #include "probe_model/attention_rule.hpp"
 #include "probe_model/autocast.hpp"
+#include "probe_model/gather.hpp"
 #include "probe_model/llama.hpp"
 #include "probe_model/probe_state.hpp"
 
@@ -85,7 +86,7 @@ Probe::Probe(std::shared_ptr<detail::ProbeState> state) : state_(std::move(state
 torch::Tensor Probe::forward(const torch::Tensor& input_ids, const Inputs& inputs) {
   if (!state_->shortcut) return head(hidden_states(input_ids, inputs));
   detail::begin_forward(*state_, input_ids, inputs);
-  const torch::Tensor logits = torch::embedding(detail::logit_table(*state_->llama), input_ids);
+  const torch::Tensor logits = detail::gather_rows(detail::logit_table(*state_->llama), input_ids);
   const auto autocast = detail::autocast_of(*state_);
   return autocast && logits.scalar_type() != torch::kFloat64 ? logits.to(*autocast) : logits;
 }

@@ -68,6 +68,16 @@ TEST_P(Measure, TheToleranceFollowsACastInTheStep) {
   EXPECT_EQ(xray::check_token_mean(measure(logs, GetParam())).tolerance, 1e-9);
 }
 
+TEST_P(Measure, TheLogitsMayBeChangedInPlace) {
+  const auto step = [](Probe& model, const Sequences& sequences) {
+    for (const auto& ids : sequences) {
+      const torch::Tensor logits = model.forward(row(ids)).div_(2)[0].slice(0, 0, -1);
+      (summed(logits, row(ids)[0].slice(0, 1)) / targets(sequences)).backward();
+    }
+  };
+  EXPECT_EQ(cause_of(step, {.temperature = 2}), "pass");
+}
+
 TEST_P(Measure, AFloat32FactorIsNoFault) {
   EXPECT_EQ(cause_of([](Probe& model, const Sequences& sequences) {
               const float share = 1.0F / targets(sequences);
