@@ -109,8 +109,8 @@ torch::Tensor round_stochastically(const torch::Tensor& exact, const torch::Gene
 }
 
 /// In a real model all tokens add into the same cells; in the probe only a repeated token does. So
-/// the update is this many equal micro-batches, which share one gradient.
-constexpr int kRepeats = 1024;
+/// the update is this many equal micro-batches, which share one forward pass.
+constexpr int kRepeats = 512;
 
 auto summed_in_bfloat16(bool stochastic) {
   return [=](Probe& model, const Sequences& sequences) {
@@ -119,9 +119,9 @@ auto summed_in_bfloat16(bool stochastic) {
     const std::vector<torch::Tensor> weights = trainable(model);
     torch::Generator random = at::detail::createCPUGenerator(0);
     torch::Tensor sum = torch::zeros({}, torch::kBFloat16);
-    const auto term = torch::stack(torch::autograd::grad({loss}, weights)).to(torch::kFloat32);
     for (int k = 0; k < kRepeats; ++k) {
-      const torch::Tensor exact = sum + term;
+      const torch::Tensor term = torch::stack(torch::autograd::grad({loss}, weights, {}, true));
+      const torch::Tensor exact = sum + term.to(torch::kFloat32);
       sum = stochastic ? round_stochastically(exact, random) : exact.to(torch::kBFloat16);
     }
     const torch::NoGradGuard no_grad;
@@ -213,13 +213,13 @@ const Register registered(
       clip_inside_accumulation},
      {"bfloat16-sum-stochastic",
       "reference",
-      "1,024 micro-batches in bfloat16, rounded stochastically",
+      "512 micro-batches in bfloat16, rounded stochastically",
       {},
       judged(in_bfloat16(true))},
      // A term of less than half a unit in the last place is lost, so the sum stops at 256 terms.
      {"bfloat16-sum-nearest",
       "emulation",
-      "1,024 micro-batches in bfloat16, rounded to nearest",
+      "512 micro-batches in bfloat16, rounded to nearest",
       {},
       judged(in_bfloat16(false),
              {"low-precision-accumulator",
