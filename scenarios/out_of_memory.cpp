@@ -16,7 +16,7 @@ torch::Tensor summed_loss(Probe& model, const Sequences& batch) {
 }
 
 template <class Batcher>
-void step_with(Batcher batcher, Probe& model, const Sequences& sequences) {
+void step_with(Batcher&& batcher, Probe& model, const Sequences& sequences) {
   std::vector<int64_t> lengths;
   for (const auto& sequence : sequences) lengths.push_back(std::ssize(sequence));
   batcher.backward(model, lengths, [&](const MicroBatch& records) {

@@ -69,12 +69,9 @@ def module(*arguments):
 
 
 def test_the_module_prints_json_alone_on_stdout():
-    result = module("report", "--json", "--only", "accelerate-*")
+    result = module("report", "--json", "--only", "accelerate-mean-loss")
     panels = json.loads(result.stdout)["aggregation"]["panels"]
-    assert [(panel["kind"], panel["verdict"]) for panel in panels] == [
-        ("real", "pass"),
-        ("real", "fail"),
-    ]
+    assert [(panel["kind"], panel["verdict"]) for panel in panels] == [("real", "fail")]
     assert result.returncode == 0
 
 
@@ -114,7 +111,7 @@ def test_python_and_cpp_agree_on_the_same_loop(scenario, collate, mean_of_means)
 
     def without_gap(text):
         """transformers rounds to float32, where the C++ probe keeps float64."""
-        return re.sub(r"within \d\S*|exactly", "", text)
+        return re.sub(r"(within \d\S*|exactly)\.$", "", text)
 
     printed = run("token-xray", "report", "--json", "--only", scenario).stdout
     (cpp,) = json.loads(printed)["aggregation"]["panels"]
