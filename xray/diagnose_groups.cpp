@@ -146,6 +146,7 @@ std::vector<Grouping> whole_batch_normalisers(const Reading& reading, const RowL
   const double total = std::reduce(rows.kept.begin(), rows.kept.end(), 0.0);
   const double sequences = rows.kept.size();
   std::vector<double> sequence_mean;
+  sequence_mean.reserve(rows.kept.size());
   for (const int kept : rows.kept) sequence_mean.push_back(1 / (sequences * kept));
   const bool one_by_one = reading.split.size() == 1 && reading.split[0].size() == sequences;
   const Cause by_sequence =

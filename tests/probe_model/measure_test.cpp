@@ -36,8 +36,8 @@ TEST_P(Measure, RecoversPlantedWeights) {
 }
 
 TEST_P(Measure, EveryTypePassesARightStepAndFailsAWrongOne) {
-  const auto too_large =
-      with_loss([](auto logits, auto labels) { return 1.1 * summed(logits, labels); });
+  const auto too_large = with_loss(
+      [](const auto& logits, const auto& labels) { return 1.1 * summed(logits, labels); });
   const std::vector<std::pair<xray::Options, double>> types{{{}, 1e-9},
                                                             {{.dtype = torch::kFloat32}, 1e-5},
                                                             {{.dtype = torch::kFloat16}, 4e-3},
@@ -55,13 +55,13 @@ TEST_P(Measure, EveryTypePassesARightStepAndFailsAWrongOne) {
 TEST_P(Measure, TheToleranceFollowsACastInTheStep) {
   for (const auto& [dtype, tolerance] :
        {std::pair{torch::kFloat32, 1e-5}, {torch::kBFloat16, 2e-2}}) {
-    const auto step =
-        with_loss([&](auto logits, auto labels) { return summed(logits.to(dtype), labels); });
+    const auto step = with_loss(
+        [&](const auto& logits, const auto& labels) { return summed(logits.to(dtype), labels); });
     const xray::Verdict verdict = xray::check_token_mean(measure(step, GetParam()));
     EXPECT_TRUE(verdict.passed()) << verdict.message;
     EXPECT_EQ(verdict.tolerance, tolerance);
   }
-  const auto logs = with_loss([](auto logits, auto labels) {
+  const auto logs = with_loss([](const auto& logits, const auto& labels) {
     EXPECT_TRUE(logits.to(torch::kBFloat16).isfinite().all().template item<bool>());
     return summed(logits, labels);
   });
@@ -88,19 +88,20 @@ TEST_P(Measure, AFloat32FactorIsNoFault) {
 }
 
 TEST_P(Measure, DeclaredLossesPassAndUndeclaredOnesFail) {
-  const auto tempered = with_loss([](auto z, auto labels) { return summed(z / 0.7, labels); });
+  const auto tempered =
+      with_loss([](const auto& z, const auto& labels) { return summed(z / 0.7, labels); });
   EXPECT_EQ(cause_of(tempered, {.temperature = 0.7}), "pass");
   EXPECT_EQ(cause_of(tempered), "temperature");
-  const auto capped =
-      with_loss([](auto z, auto labels) { return summed(30 * (z / 30).tanh(), labels); });
+  const auto capped = with_loss(
+      [](const auto& z, const auto& labels) { return summed(30 * (z / 30).tanh(), labels); });
   EXPECT_EQ(cause_of(capped, {.soft_cap = 30}), "pass");
   EXPECT_NE(cause_of(capped), "pass");
-  const auto z_loss = with_loss([](auto z, auto labels) {
+  const auto z_loss = with_loss([](const auto& z, const auto& labels) {
     return summed(z, labels) + 1e-4 * z.logsumexp(-1).square().sum();
   });
   EXPECT_EQ(cause_of(z_loss, {.z_loss = 1e-4}), "pass");
   EXPECT_EQ(cause_of(z_loss), "z-loss");
-  const auto entropy = with_loss([](auto z, auto labels) {
+  const auto entropy = with_loss([](const auto& z, const auto& labels) {
     return summed(z, labels) + 0.01 * (z.softmax(-1) * z.log_softmax(-1)).sum();
   });
   EXPECT_NEAR(measure(entropy, GetParam()).terms().entropy, 0.01, 1e-9);
@@ -127,7 +128,7 @@ TEST_P(Measure, DeclaredSpecialTokensPassAndUndeclaredOnesFail) {
 }
 
 TEST_P(Measure, LogitsOfAnotherPositionFail) {
-  EXPECT_NE(cause_of(with_loss([](auto z, auto labels) {
+  EXPECT_NE(cause_of(with_loss([](const auto& z, const auto& labels) {
               return summed(z - z.detach() + z.detach().roll(1, 0), labels);
             })),
             "pass");

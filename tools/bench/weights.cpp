@@ -20,6 +20,7 @@ using scenarios::kIgnore;
 std::vector<int64_t> lengths_of(int64_t tokens, int64_t sequences) {
   const int64_t mean = tokens / sequences;
   std::vector<int64_t> lengths;
+  lengths.reserve(sequences);
   for (int64_t i = 0; i < sequences; ++i) {
     lengths.push_back(mean + (i % 2 == 0 ? 1 : -1) * (i / 2 * 37 % (mean / 2)));
   }
