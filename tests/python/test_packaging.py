@@ -12,6 +12,10 @@ def test_an_sdist_builds_a_wheel_that_works_in_a_clean_environment(tmp_path):
         for name, value in os.environ.items()
         if name not in ("PYTHONPATH", "CMAKE_PREFIX_PATH")
     }
+    # The development environment's compiler would find headers that a user does not have.
+    folders = environment["PATH"].split(os.pathsep)
+    ours = os.environ["TOKEN_XRAY_PREFIX"]
+    environment["PATH"] = os.pathsep.join(f for f in folders if not f.startswith(ours))
 
     def run(*command, check=True):
         return subprocess.run(
