@@ -5,12 +5,14 @@
 #include <functional>
 #include <memory>
 
+#include "probe_model/allocator_tap.hpp"
+
 namespace xray::detail {
 
 struct Tally;
 
 /// Counts the tensor memory that this thread allocates while the meter lives. Meters nest, and
-/// other threads are left alone. LibTorch has its own allocator back when the last meter ends.
+/// other threads are left alone.
 class Meter {
  public:
   /// Given the bytes asked for and those now live; true throws c10::OutOfMemoryError.
@@ -18,9 +20,6 @@ class Meter {
 
   /// Throws std::runtime_error if a CPU allocator of higher priority is installed.
   explicit Meter(Refuse refuse = {});
-  ~Meter();
-  Meter(const Meter&) = delete;
-  Meter& operator=(const Meter&) = delete;
 
   int64_t live_bytes() const;
   int64_t peak_bytes() const;
@@ -32,7 +31,7 @@ class Meter {
 
  private:
   std::shared_ptr<Tally> tally_;
-  const std::shared_ptr<Tally>* outer_;
+  AllocatorTap tap_;
 };
 
 /// After a backward pass fails, autograd holds its pending gradients until this thread's next one.
