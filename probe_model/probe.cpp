@@ -6,7 +6,6 @@
 #include "intended/require.hpp"
 #include "probe_model/attention_rule.hpp"
 #include "probe_model/autocast.hpp"
-#include "probe_model/gather.hpp"
 #include "probe_model/llama.hpp"
 #include "probe_model/probe_state.hpp"
 
@@ -24,18 +23,31 @@ void begin_forward(const ProbeState& state, const torch::Tensor& input_ids, cons
   if (state.on_forward) state.on_forward(input_ids, inputs);
 }
 
-/// [V, V]: the isolated model's logits for each input id. It leaves out the layers, whose output is
-/// zero, and the products with the head's identity block and the embedding's zeros.
-torch::Tensor logit_table(const Llama& llama) {
+/// Applies `map` to the embedding of each id: once per token, or once per id if there are fewer
+/// ids.
+template <class Map>
+torch::Tensor map_embedded(const Llama& llama, const torch::Tensor& input_ids, const Map& map) {
+  if (input_ids.numel() >= llama.sizes.vocab) {
+    return torch::embedding(map(llama.embed_tokens), input_ids);
+  }
+  // Like the full model's result, this must be no view: a step may detach it in place.
+  return map(torch::embedding(llama.embed_tokens, input_ids.flatten()))
+      .unflatten(0, input_ids.sizes())
+      .clone();
+}
+
+/// [rows, hidden] embeddings -> [rows, V] logits of the isolated model. It leaves out the layers,
+/// whose output is zero, and the products with the head's identity block and the embedding's zeros.
+torch::Tensor isolated_logits(const Llama& llama, const torch::Tensor& embedded) {
   const Autocast off(llama.lm_head.device().type(), std::nullopt);
   const int64_t vocab = llama.sizes.vocab;
-  const auto parts = llama.embed_tokens.split({vocab, llama.sizes.hidden - vocab}, 1);
+  const auto parts = embedded.split({vocab, llama.sizes.hidden - vocab}, 1);
   const torch::Dtype dtype = parts[1].scalar_type();
   const torch::Tensor tail = parts[1].to(torch::promote_types(dtype, torch::kFloat32));
   const torch::Tensor inverse_size = (tail.square().sum(1, true) / llama.sizes.hidden).rsqrt();
   const torch::Tensor carriers = llama.norm.slice(0, vocab) * (tail * inverse_size).to(dtype);
-  return torch::addmm(parts[0] * inverse_size.detach().to(dtype), carriers,
-                      llama.lm_head.slice(1, vocab).t());
+  return (parts[0] * inverse_size.detach().to(dtype))
+      .addmm_(carriers, llama.lm_head.slice(1, vocab).t());
 }
 
 std::shared_ptr<Probe> probe_of(const std::shared_ptr<Llama>& llama, const ProbeTypes& types) {
@@ -86,7 +98,9 @@ Probe::Probe(std::shared_ptr<detail::ProbeState> state) : state_(std::move(state
 torch::Tensor Probe::forward(const torch::Tensor& input_ids, const Inputs& inputs) {
   if (!state_->shortcut) return head(hidden_states(input_ids, inputs));
   detail::begin_forward(*state_, input_ids, inputs);
-  const torch::Tensor logits = detail::gather_rows(detail::logit_table(*state_->llama), input_ids);
+  const detail::Llama& llama = *state_->llama;
+  const torch::Tensor logits = detail::map_embedded(
+      llama, input_ids, [&](const auto& rows) { return detail::isolated_logits(llama, rows); });
   const auto autocast = detail::autocast_of(*state_);
   return autocast && logits.scalar_type() != torch::kFloat64 ? logits.to(*autocast) : logits;
 }
@@ -113,7 +127,10 @@ torch::Tensor Probe::hidden_states(const torch::Tensor& input_ids, const Inputs&
   detail::begin_forward(*state_, input_ids, inputs);
   const detail::Autocast autocast(device().type(), detail::autocast_of(*state_));
   detail::Llama& llama = *state_->llama;
-  if (state_->shortcut) return torch::embedding(llama.final_norm(llama.embed_tokens), input_ids);
+  if (state_->shortcut) {
+    return detail::map_embedded(llama, input_ids,
+                                [&](const auto& rows) { return llama.final_norm(rows); });
+  }
   torch::Tensor x = torch::embedding(llama.embed_tokens, input_ids);
   if (state_->on_embedded) x = state_->on_embedded(x);
   x = llama.final_norm(llama.run_layers(x, detail::positions_of(input_ids, inputs),

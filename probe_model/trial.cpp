@@ -6,6 +6,7 @@
 
 #include "intended/require.hpp"
 #include "probe_model/autocast.hpp"
+#include "probe_model/huge_pages.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/recording_optimizer.hpp"
 #include "probe_model/types.hpp"
@@ -145,6 +146,11 @@ void Trial::run(const std::function<void()>& body) {
   // This turns gradients on, too.
   const c10::InferenceMode not_inference(false);
   const BackwardTypes types(state_->coarsest);
+  const Batch& batch = state_->batch;
+  std::optional<AllocatorTap> tap;
+  if (batch.layout.slots.size() * batch.vocab * sizeof(double) >= kLargeTensor) {
+    tap.emplace(huge_pages());
+  }
   body();
 }
 

@@ -8,23 +8,32 @@ namespace {
 
 namespace detail = xray::detail;
 
-// The whole LLaMA is the slow, obvious reference for the table of logits.
+/// The logits of two rows, and the gradients that random numbers at them give.
+std::vector<torch::Tensor> forward_and_back(bool shortcut, bool by_hidden_states, int64_t length) {
+  detail::Trial trial("test", detail::layout_of("test", kLong, {}), {});
+  Probe& model = trial.probe();
+  model.state().shortcut = shortcut;
+  const torch::Tensor ids = row(trial.batch().sequences[1]).slice(1, 0, 2 * length).view({2, -1});
+  const torch::Tensor output = by_hidden_states ? model.hidden_states(ids) : model.forward(ids);
+  EXPECT_FALSE(output.is_view());
+  const torch::Tensor logits = by_hidden_states ? model.head(output) : output;
+  torch::manual_seed(0);
+  logits.backward(torch::randn_like(logits));
+  return {logits, model.state().embedding.grad(), model.head_weight().grad()};
+}
+
+// The whole LLaMA is the slow, obvious reference. The lengths give fewer and more tokens than ids.
 TEST(Shortcut, GivesTheLogitsAndGradientsOfTheFullModel) {
   for (const bool by_hidden_states : {false, true}) {
-    std::vector<std::vector<torch::Tensor>> results;
-    for (const bool shortcut : {false, true}) {
-      detail::Trial trial("test", detail::layout_of("test", kLong, {}), {});
-      Probe& model = trial.probe();
-      model.state().shortcut = shortcut;
-      const torch::Tensor ids = row(trial.batch().sequences[1]);
-      const torch::Tensor logits =
-          by_hidden_states ? model.head(model.hidden_states(ids)) : model.forward(ids);
-      torch::manual_seed(0);
-      logits.backward(torch::randn_like(logits));
-      results.push_back({logits, model.state().embedding.grad(), model.head_weight().grad()});
+    for (const int64_t length : {15, 150}) {
+      const auto full = forward_and_back(false, by_hidden_states, length);
+      const auto fast = forward_and_back(true, by_hidden_states, length);
+      EXPECT_EQ(2 * length < full[0].size(2), length == 15);
+      for (int i = 0; i < 3; ++i) {
+        ASSERT_EQ(full[i].sizes(), fast[i].sizes());
+        EXPECT_TRUE(full[i].allclose(fast[i], 1e-12, 1e-14)) << i << " at length " << length;
+      }
     }
-    for (int i = 0; i < 3; ++i)
-      EXPECT_TRUE(results[0][i].allclose(results[1][i], 1e-12, 1e-14)) << i;
   }
 }
 

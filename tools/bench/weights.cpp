@@ -2,6 +2,7 @@
 #include <torch/torch.h>
 
 #include "intended/require.hpp"
+#include "probe_model/huge_pages.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/trial.hpp"
 #include "scenarios/collate.hpp"
@@ -131,17 +132,26 @@ void against_the_loss(int64_t tokens, int turns) {
   const auto lengths = lengths_of(tokens, tokens / 1000);
   double ours = seconds([&] { check(lengths); }, 1);
   const double peak = peak_gigabytes();
-  // The two take turns, so that both meet the same state of the machine and the allocator.
+  // They take turns, so that all meet the same state of the machine and the allocator.
   const auto loss = loss_alone(lengths);
+  // A measurement gives the step's tensors huge pages, which the loss alone does not get.
+  const auto with_huge_pages = [&] {
+    const detail::AllocatorTap tap(detail::huge_pages());
+    loss();
+  };
   double alone = seconds(loss, 1);
+  double helped = seconds(with_huge_pages, 1);
   for (int turn = 1; turn < turns; ++turn) {
     ours += seconds([&] { check(lengths); }, 1);
     alone += seconds(loss, 1);
+    helped += seconds(with_huge_pages, 1);
   }
   const bool small = tokens <= 100'000;
   print(text(tokens, " tokens"), ours / turns, "s", small ? "2" : "");
   print("the cross-entropy alone", alone / turns, "s");
   print("as long", ours / alone, "times", "1.5");
+  print("the cross-entropy alone, with huge pages too", helped / turns, "s");
+  print("as long", ours / helped, "times");
   print("peak memory", peak, "GB", small ? "1" : "1.5");
 }
 
@@ -168,7 +178,10 @@ void growth() {
           std::log10(seconds(loss_alone(grown), 3) / seconds(loss_alone(base), 9)), "");
   };
   exponents("20,000 to 200,000 tokens in 200 sequences", lengths_of(200'000, 200));
-  exponents("200 to 2,000 sequences of 100 tokens", lengths_of(200'000, 2000));
+  const auto many = lengths_of(200'000, 2000);
+  exponents("200 to 2,000 sequences of 100 tokens", many);
+  print("the same with a backward pass for each sequence",
+        std::log10(seconds([&] { check(many, 1); }, 3) / seconds([&] { check(base, 1); }, 9)), "");
 }
 
 const Register first("weights", accuracy);

@@ -1,0 +1,120 @@
+// A large measurement asks for huge pages, and leaves the program's allocator as it was.
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+
+#include <fstream>
+#include <future>
+
+#include "tests/probe_model/steps.hpp"
+
+namespace steps {
+namespace {
+
+using xray::measure;
+
+/// Its logits take 8 MB.
+const std::vector<int> kLarge{3000, 4000};
+/// glibc maps a block of this size by itself, so no earlier advice is left on it.
+constexpr int64_t kBytes = int64_t{64} << 20;
+
+/// Whether the kernel lists the middle of this block as advised to have huge pages.
+bool advised(const void* block) {
+  const auto middle = reinterpret_cast<uintptr_t>(block) + kBytes / 2;
+  std::ifstream maps("/proc/self/smaps");
+  bool inside = false;
+  for (std::string line; std::getline(maps, line);) {
+    if (inside && line.starts_with("VmFlags:")) return line.find(" hg") != std::string::npos;
+    const size_t dash = line.find('-');
+    if (dash < line.find(' ')) {
+      inside = std::stoull(line, nullptr, 16) <= middle &&
+               middle < std::stoull(line.substr(dash + 1), nullptr, 16);
+    }
+  }
+  return false;
+}
+
+bool kernel_takes_advice() {
+  void* block = mmap(nullptr, kBytes, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  madvise(block, kBytes, MADV_HUGEPAGE);
+  const bool taken = advised(block);
+  munmap(block, kBytes);
+  return taken;
+}
+
+bool new_tensors_are_advised() { return advised(torch::empty({kBytes}, torch::kUInt8).data_ptr()); }
+
+/// Runs `test` in a new process, whose heap and allocator no other test has touched.
+void expect_in_new_process(const std::function<void()>& test) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT((test(), std::_Exit(testing::Test::HasFailure())), testing::ExitedWithCode(0), "");
+}
+
+TEST(AllocatorDeathTest, OnlyTheThreadOfALargeStepGetsHugePages) {
+  expect_in_new_process([] {
+    const auto step = [](Probe& model, const Sequences& sequences) {
+      EXPECT_EQ(new_tensors_are_advised(), kernel_takes_advice());
+      EXPECT_FALSE(std::async(std::launch::async, new_tensors_are_advised).get());
+      token_mean(model, sequences);
+    };
+    EXPECT_TOKEN_MEAN(measure(step, kLarge));
+  });
+}
+
+TEST(Allocator, IsLeftAloneInASmallMeasurement) {
+  const c10::Allocator* before = c10::GetCPUAllocator();
+  measure([&](Probe&, const Sequences&) { EXPECT_EQ(c10::GetCPUAllocator(), before); }, kLong);
+}
+
+TEST(Allocator, IsGivenBackAlsoAfterAnExceptionAndTwoMeasurementsAtOnce) {
+  const c10::Allocator* before = c10::GetCPUAllocator();
+  const auto passes = [] { return cause(measure(token_mean, kLarge)) == "pass"; };
+  auto other = std::async(std::launch::async, passes);
+  EXPECT_THROW(measure([](Probe&, const Sequences&) { throw std::range_error(""); }, kLarge),
+               std::range_error);
+  EXPECT_TRUE(passes());
+  EXPECT_TRUE(other.get());
+  EXPECT_EQ(c10::GetCPUAllocator(), before);
+}
+
+/// What a program writes to count its allocations.
+struct Counting : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    ++count;
+    return inner->allocate(bytes);
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return inner->raw_deleter(); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    inner->copy_data(to, from, bytes);
+  }
+
+  c10::Allocator* inner = c10::GetCPUAllocator();
+  std::atomic<int> count = 0;
+};
+
+TEST(AllocatorDeathTest, OneThatTheStepInstallsStaysAndServesTheNextMeasurement) {
+  expect_in_new_process([] {
+    static std::optional<Counting> own;
+    const auto step = [](Probe& model, const Sequences& sequences) {
+      if (!own) c10::SetCPUAllocator(&own.emplace());
+      const int before = own->count;
+      token_mean(model, sequences);
+      EXPECT_GT(own->count, before);
+    };
+    for (int i = 0; i < 2; ++i) {
+      EXPECT_TOKEN_MEAN(measure(step, kLarge));
+      EXPECT_EQ(c10::GetCPUAllocator(), &*own);
+    }
+  });
+}
+
+TEST(AllocatorDeathTest, OneOfAHigherPriorityIsNoObstacle) {
+  expect_in_new_process([] {
+    static Counting own;
+    c10::SetCPUAllocator(&own, 1);
+    EXPECT_TOKEN_MEAN(measure(token_mean, kLarge));
+    EXPECT_EQ(c10::GetCPUAllocator(), &own);
+  });
+}
+
+}  // namespace
+}  // namespace steps
