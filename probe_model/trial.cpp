@@ -171,12 +171,15 @@ Reading Trial::read(const torch::Tensor& embedding, const torch::Tensor& head) c
   return reading;
 }
 
+torch::Tensor Trial::head_gradient() const {
+  const torch::Tensor head = state_->probe->head_weight();
+  if (!head.requires_grad()) return {};
+  return head.grad().defined() ? head.grad() : torch::zeros_like(head);
+}
+
 Reading Trial::read_now() const {
   const ProbeState& inside = state_->probe->state();
-  // A trainable head without a gradient is a head that the loss has left out.
-  torch::Tensor head = inside.head.requires_grad() ? inside.head.grad() : torch::Tensor();
-  if (inside.head.requires_grad() && !head.defined()) head = torch::zeros_like(inside.head);
-  Reading reading = read(inside.embedding.grad(), head);
+  Reading reading = read(inside.embedding.grad(), head_gradient());
   if (!state_->is_as_planted()) return without_reading(reading, trouble::weights_changed());
   if (!inside.embedding.requires_grad())
     return without_reading(reading, trouble::frozen_embedding());

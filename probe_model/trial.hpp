@@ -36,6 +36,8 @@ class Trial {
   /// Calls the user's code with gradients on, and notes the types that its backward passes use.
   void run(const std::function<void()>& body);
 
+  /// Undefined for a frozen head, and zero for one that the loss has left out.
+  torch::Tensor head_gradient() const;
   /// The probe's gradient as it is now, with the forward passes since the last update as the split.
   Reading read_now() const;
   /// The same for other tensors in the shape of the embedding and the head. `head` may be

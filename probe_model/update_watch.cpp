@@ -162,9 +162,7 @@ void UpdateWatch::before_step(const torch::optim::Optimizer& optimizer) {
   const auto rate = rate_of(optimizer, probe.embedding);
   if (!rate) return;
   recorder_.saw_rates({*rate, rate_of(optimizer, probe.head).value_or(*rate)});
-  // A trainable head without a gradient is a head that the loss has left out.
-  torch::Tensor head = probe.head.requires_grad() ? probe.head.grad() : torch::Tensor();
-  if (probe.head.requires_grad() && !head.defined()) head = torch::zeros_like(probe.head);
+  const torch::Tensor head = trial_.head_gradient();
   recorder_.saw_step({span_of(as_doubles(probe.embedding.grad())), span_of(as_doubles(head))},
                      conditions());
 }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <nlohmann/json_fwd.hpp>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 
@@ -19,6 +20,17 @@ void require_writable(const std::filesystem::path& path);
 
 /// Throws std::invalid_argument if the file cannot be read or is larger than `max_bytes`.
 std::string read_file(const std::filesystem::path& path, uintmax_t max_bytes = kMaxJsonBytes);
+
+/// Reads a saved report, and names the file in any complaint about it.
+template <class Saved>
+Saved load_saved(const std::filesystem::path& path) {
+  const std::string content = read_file(path);
+  try {
+    return Saved::from_json(content);
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument(path.string() + ": " + error.what());
+  }
+}
 
 /// Throws std::invalid_argument for damaged or too deeply nested JSON.
 nlohmann::json parse_json(std::string_view json);

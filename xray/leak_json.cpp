@@ -189,12 +189,7 @@ void LeakReport::save(const std::filesystem::path& path) const {
 }
 
 LeakReport LeakReport::load(const std::filesystem::path& path) {
-  const std::string content = detail::read_file(path);
-  try {
-    return from_json(content);
-  } catch (const std::invalid_argument& error) {
-    throw std::invalid_argument(detail::text(path.string(), ": ", error.what()));
-  }
+  return detail::load_saved<LeakReport>(path);
 }
 
 }  // namespace xray

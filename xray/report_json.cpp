@@ -198,13 +198,6 @@ Report Report::from_json(std::string_view text) {
 
 void Report::save(const std::filesystem::path& path) const { detail::write_file(path, to_json()); }
 
-Report Report::load(const std::filesystem::path& path) {
-  const std::string content = detail::read_file(path);
-  try {
-    return from_json(content);
-  } catch (const std::invalid_argument& error) {
-    throw std::invalid_argument(detail::text(path.string(), ": ", error.what()));
-  }
-}
+Report Report::load(const std::filesystem::path& path) { return detail::load_saved<Report>(path); }
 
 }  // namespace xray

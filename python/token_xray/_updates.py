@@ -22,7 +22,17 @@ def _require(checked: _core.Checked) -> Any:
     return checked.verdict
 
 
-class Update:
+class _Printable:
+    _core: Any
+
+    def __repr__(self) -> str:
+        return str(self._core)
+
+    def __str__(self) -> str:
+        return f"{self!r}\n{self._core.table().rstrip()}"
+
+
+class Update(_Printable):
     """One change of the probe's weights. Its reports have one row for each of `sequences`.
 
     Verdicts are those of a Report, and also have `enters`: "gradient", "update" or None.
@@ -50,18 +60,12 @@ class Update:
         """w·N in the gradient and in the update, by sequence."""
         return self._core.table()
 
-    def __repr__(self) -> str:
-        return str(self._core)
-
-    def __str__(self) -> str:
-        return f"{self!r}\n{self.table().rstrip()}"
-
     def _checked(self, intended: Any, tol: float | None) -> _core.Checked:
         objective = None if intended is None else as_objective("check_update", intended)
         return _core.checked_update(self._core, objective, tol)
 
 
-class Epoch:
+class Epoch(_Printable):
     """All updates of a loop."""
 
     def __init__(self, core: _core.Epoch) -> None:
@@ -89,12 +93,6 @@ class Epoch:
     def table(self) -> str:
         """One line per update; of a long epoch, the first and the last ones."""
         return self._core.table()
-
-    def __repr__(self) -> str:
-        return str(self._core)
-
-    def __str__(self) -> str:
-        return f"{self!r}\n{self.table().rstrip()}"
 
     def _coverage(self, epochs: int) -> _core.Checked:
         return _core.checked_coverage(
