@@ -152,7 +152,8 @@ Cause diagnose_scale(const Reading& reading, double scale, double precision, boo
     return {"count-off", divided_by(count) + ".", kCountTargets};
   }
   return {"common-scale", text(far, "; their proportions are right."),
-          "look for a stray factor: a loss scale that is not undone, or another denominator."};
+          text("look for a stray factor: a loss scale that is not undone, ",
+               scale < 1 ? "clipping, " : "", "or another denominator.")};
 }
 
 std::optional<Cause> clipping(const Reading& reading, double scale) {

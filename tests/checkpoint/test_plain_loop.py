@@ -52,6 +52,14 @@ def test_names_the_cause(plan, train, optimizer, settings, cause):
     assert (panel["verdict"], panel["cause"]) == ("fail", cause)
 
 
+def test_a_fix_names_the_flag(plan, train):
+    trained = train(plan, lr=0.1, label_smoothing=0.1)
+    printed = plan.read(trained, "--lr", 0.1).stdout
+    assert "--label-smoothing" in printed
+    assert "label_smoothing" not in printed
+    assert "--label-smoothing" in plan.panel(trained, "--lr", 0.1)["causes"][0]["fix"]
+
+
 @BOTH
 @pytest.mark.parametrize("which", ["plan", "long_plan"])
 @pytest.mark.parametrize(

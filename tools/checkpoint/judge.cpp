@@ -99,6 +99,22 @@ std::string how_read(const Update& update, const Training& training) {
   return text(note, ", in ", facts(update.coarsest).name, ".");
 }
 
+/// The core's fixes name the library's options, which `read` takes as flags.
+void name_flags(Verdict& verdict) {
+  for (Cause& cause : verdict.causes) {
+    const bool term =
+        cause.id == "label-smoothing" || cause.id == "z-loss" || cause.id == "temperature";
+    if (!term && cause.id != "undeclared-special") continue;
+    const std::string fix = term ? text("if that is meant, give the value as --", cause.id,
+                                        "; otherwise correct the loss.")
+                                 : "if that is meant, add --adds-bos or --adds-eos.";
+    if (const size_t at = verdict.message.find(cause.fix); at != std::string::npos) {
+      verdict.message.replace(at, cause.fix.size(), fix);
+    }
+    cause.fix = fix;
+  }
+}
+
 }  // namespace
 
 Judgement judge(const Plan& plan, const Trained& trained, const Training& training,
@@ -148,8 +164,9 @@ Judgement judge(const Plan& plan, const Trained& trained, const Training& traini
 
   const Report report = make_report(std::move(reading));
   const Objective objective = objective_named(intent.objective, report);
-  const Verdict verdict = intent.objective == "pure-rescaling" ? check_pure_rescaling(report)
-                                                               : check_weights(report, objective);
+  Verdict verdict = intent.objective == "pure-rescaling" ? check_pure_rescaling(report)
+                                                         : check_weights(report, objective);
+  name_flags(verdict);
   return {report, verdict, weight_panel(report, objective, verdict)};
 }
 
