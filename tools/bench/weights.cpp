@@ -170,18 +170,24 @@ void readout() {
 }
 
 void growth() {
-  const auto base = lengths_of(20'000, 200);
-  const auto exponents = [&](const std::string& what, const std::vector<int64_t>& grown) {
-    const double before = seconds([&] { check(base); }, 9);
-    print("exponent: " + what, std::log10(seconds([&] { check(grown); }, 3) / before), "", "1.5");
-    print("the same for the cross-entropy alone",
-          std::log10(seconds(loss_alone(grown), 3) / seconds(loss_alone(base), 9)), "");
+  using Work = std::function<std::function<void()>(const std::vector<int64_t>&)>;
+  const auto exponent = [](const Work& work, const auto& base, const auto& grown) {
+    const double before = seconds(work(base), 9);
+    return std::log10(seconds(work(grown), 3) / before);
   };
-  exponents("20,000 to 200,000 tokens in 200 sequences", lengths_of(200'000, 200));
+  const Work packed = [](const auto& lengths) { return [=] { check(lengths); }; };
+  const Work one_by_one = [](const auto& lengths) { return [=] { check(lengths, 1); }; };
+  const auto compare = [&](const std::string& what, const auto& base, const auto& grown) {
+    print("exponent: " + what, exponent(packed, base, grown), "", "1.5");
+    print("the same for the cross-entropy alone", exponent(loss_alone, base, grown), "");
+  };
+  const auto base = lengths_of(20'000, 200);
   const auto many = lengths_of(200'000, 2000);
-  exponents("200 to 2,000 sequences of 100 tokens", many);
-  print("the same with a backward pass for each sequence",
-        std::log10(seconds([&] { check(many, 1); }, 3) / seconds([&] { check(base, 1); }, 9)), "");
+  compare("20,000 to 200,000 tokens in 200 sequences", base, lengths_of(200'000, 200));
+  compare("200 to 2,000 sequences of 100 tokens", base, many);
+  print("the same with a backward pass for each sequence", exponent(one_by_one, base, many), "");
+  compare("100 to 1,000 sequences of 1,000 tokens", lengths_of(100'000, 100),
+          lengths_of(1'000'000, 1000));
 }
 
 const Register first("weights", accuracy);
