@@ -3,8 +3,6 @@
 #include <torch/types.h>
 
 #include <atomic>
-#include <mutex>
-#include <unordered_set>
 
 #include "xray/oom_faults.hpp"
 
@@ -15,8 +13,6 @@ struct Tally {
   std::atomic<int64_t> live = 0;
   int64_t peak = 0;
   int64_t allocations = 0;
-  std::mutex mutex;
-  std::unordered_set<const void*> blocks;
 };
 
 namespace {
@@ -26,17 +22,12 @@ AllocatorTap::Hooks counting(const std::shared_ptr<Tally>& tally, Meter::Refuse 
     // Without a stack trace, whose symbols take longer to look up than the step takes to run.
     if (refuse && refuse(bytes, tally->live))
       throw c10::OutOfMemoryError(injected_error_text(bytes));
+    return Block();
   };
-  const auto after = [tally](const void* data, int64_t bytes) {
+  const auto after = [tally](const void*, int64_t bytes) {
     tally->peak = std::max(tally->peak, tally->live += bytes);
     ++tally->allocations;
-    const std::lock_guard lock(tally->mutex);
-    tally->blocks.insert(data);
-    return [tally, data, bytes] {
-      tally->live -= bytes;
-      const std::lock_guard lock(tally->mutex);
-      tally->blocks.erase(data);
-    };
+    return [tally, bytes](const Block&) { tally->live -= bytes; };
   };
   return {before, after};
 }
@@ -61,10 +52,7 @@ void Meter::restart() {
   tally_->allocations = 0;
 }
 
-bool Meter::counts(const void* data) const {
-  const std::lock_guard lock(tally_->mutex);
-  return tally_->blocks.contains(data);
-}
+bool Meter::counts(const void* data) const { return tap_.awaits(data); }
 
 void release_failed_backward() {
   if (c10::InferenceMode::is_enabled()) return;

@@ -1,18 +1,20 @@
 #include "probe_model/allocator_tap.hpp"
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/SmallVector.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <unordered_map>
 #include <utility>
-#include <vector>
 
 namespace xray::detail {
 namespace {
 
 thread_local const AllocatorTap* innermost = nullptr;
 thread_local bool reached = false;
+std::atomic<uint64_t> taps_made = 0;
 
 }  // namespace
 
@@ -48,21 +50,23 @@ class TappedAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     reached = true;
     if (innermost == nullptr || bytes == 0) return inner_.load()->allocate(bytes);
+    Loan loan;
     for (const AllocatorTap* tap = innermost; tap != nullptr; tap = tap->outer_) {
-      if (tap->hooks_.before) tap->hooks_.before(bytes);
+      if (Block offer = tap->hooks_.before(bytes); offer.memory) loan.block = std::move(offer);
     }
-    c10::DataPtr real = inner_.load()->allocate(bytes);
-    void* data = real.get();
-    Block block{real.get_context(), real.get_deleter(), {}};
+    if (!loan.block.memory) loan.block = {inner_.load()->allocate(bytes), bytes};
+    void* data = loan.block.memory.get();
     for (const AllocatorTap* tap = innermost; tap != nullptr; tap = tap->outer_) {
       if (auto on_free = tap->hooks_.after(data, bytes))
-        block.on_free.push_back(std::move(on_free));
+        loan.on_free.emplace_back(tap->id_, std::move(on_free));
     }
-    if (block.on_free.empty()) return real;
-    const std::lock_guard lock(blocks_mutex_);
-    blocks_[data] = std::move(block);
-    real.release_context();
-    return {data, data, &release, real.device()};
+    if (loan.on_free.empty()) return std::move(loan.block.memory);
+    const std::lock_guard lock(loans_mutex_);
+    Loan& entry = loans_[data];
+    // Raw memory that was freed while no tap lived has left its loan behind.
+    entry.block.memory.release_context();
+    entry = std::move(loan);
+    return {data, data, &release, c10::kCPU};
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
@@ -71,11 +75,19 @@ class TappedAllocator final : public c10::Allocator {
     inner_.load()->copy_data(to, from, bytes);
   }
 
+  bool awaits(uint64_t tap, const void* data) {
+    const std::lock_guard lock(loans_mutex_);
+    const auto found = loans_.find(data);
+    return found != loans_.end() &&
+           std::ranges::any_of(found->second.on_free,
+                               [&](const auto& one) { return one.first == tap; });
+  }
+
  private:
-  struct Block {
-    void* context;
-    c10::DeleterFnPtr deleter;
-    std::vector<AllocatorTap::OnFree> on_free;
+  struct Loan {
+    Block block;
+    /// With the id of the tap that asked for it.
+    c10::SmallVector<std::pair<uint64_t, AllocatorTap::OnFree>, 2> on_free;
   };
 
   /// An allocator that a step installed may forward to this one. Standing in front of it as well
@@ -90,14 +102,13 @@ class TappedAllocator final : public c10::Allocator {
 
   static void release(void* data) {
     TappedAllocator& self = instance();
-    std::unique_lock lock(self.blocks_mutex_);
-    const auto node = self.blocks_.extract(data);
+    std::unique_lock lock(self.loans_mutex_);
+    const auto node = self.loans_.extract(data);
     lock.unlock();
     // Raw memory is freed through whichever allocator is installed, so it may not be in the map.
     if (node.empty()) return self.inner_.load()->raw_deallocate(data);
-    const Block& block = node.mapped();
-    for (const auto& on_free : block.on_free) on_free();
-    block.deleter(block.context);
+    Loan& loan = node.mapped();
+    for (const auto& [tap, on_free] : loan.on_free) on_free(loan.block);
   }
 
   std::mutex install_mutex_;
@@ -106,18 +117,25 @@ class TappedAllocator final : public c10::Allocator {
   bool in_chain_ = false;
   std::atomic<c10::Allocator*> inner_ = nullptr;
 
-  std::mutex blocks_mutex_;
-  std::unordered_map<const void*, Block> blocks_;
+  std::mutex loans_mutex_;
+  std::unordered_map<const void*, Loan> loans_;
 };
 
 AllocatorTap::AllocatorTap(Hooks hooks)
-    : hooks_(std::move(hooks)), outer_(innermost), works_(TappedAllocator::instance().install()) {
+    : hooks_(std::move(hooks)),
+      id_(taps_made++),
+      outer_(innermost),
+      works_(TappedAllocator::instance().install()) {
   innermost = this;
 }
 
 AllocatorTap::~AllocatorTap() {
   innermost = outer_;
   TappedAllocator::instance().uninstall();
+}
+
+bool AllocatorTap::awaits(const void* data) const {
+  return TappedAllocator::instance().awaits(id_, data);
 }
 
 }  // namespace xray::detail

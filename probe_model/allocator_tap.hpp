@@ -1,22 +1,32 @@
 // Watching the CPU tensor allocations of one thread.
 #pragma once
 
+#include <c10/core/Allocator.h>
+
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 
 namespace xray::detail {
+
+/// Memory from the program's allocator, which goes back to it when this is destroyed.
+struct Block {
+  c10::DataPtr memory;
+  size_t bytes = 0;
+};
 
 /// Calls its hooks for this thread's allocations while it lives. Taps nest, and other threads are
 /// left alone. LibTorch has its own allocator back when the last tap ends.
 class AllocatorTap {
  public:
-  /// Called when a block is freed, on any thread and perhaps after the tap has ended.
-  using OnFree = std::function<void()>;
+  /// Called when a block is freed, on any thread and perhaps after the tap has ended. It may take
+  /// the memory, unless another tap already has.
+  using OnFree = std::function<void(Block&)>;
 
   struct Hooks {
-    /// May be empty, and may throw to refuse the allocation.
-    std::function<void(size_t bytes)> before;
-    /// The block is still untouched. The result may be empty.
+    /// May throw to refuse the allocation, or return a block to use for it.
+    std::function<Block(size_t bytes)> before;
+    /// The tensor is not written yet. The result may be empty.
     std::function<OnFree(void* data, size_t bytes)> after;
   };
 
@@ -27,11 +37,15 @@ class AllocatorTap {
 
   /// False if the program has installed a CPU allocator of a priority above 0.
   bool works() const { return works_; }
+  /// Whether this tap will be told when the block that starts here is freed.
+  bool awaits(const void* data) const;
 
  private:
   friend class TappedAllocator;
 
   Hooks hooks_;
+  /// Unlike its address, never that of an earlier tap.
+  uint64_t id_;
   const AllocatorTap* outer_;
   bool works_;
 };

@@ -6,7 +6,7 @@
 
 #include "intended/require.hpp"
 #include "probe_model/autocast.hpp"
-#include "probe_model/huge_pages.hpp"
+#include "probe_model/large_tensors.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/recording_optimizer.hpp"
 #include "probe_model/types.hpp"
@@ -149,7 +149,7 @@ void Trial::run(const std::function<void()>& body) {
   const Batch& batch = state_->batch;
   std::optional<AllocatorTap> tap;
   if (batch.layout.slots.size() * batch.vocab * sizeof(double) >= kLargeTensor) {
-    tap.emplace(huge_pages());
+    tap.emplace(recycle_large_tensors());
   }
   body();
 }

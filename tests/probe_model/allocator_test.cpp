@@ -1,16 +1,20 @@
-// A large measurement asks for huge pages, and leaves the program's allocator as it was.
+// A large measurement recycles its tensors, and leaves the program's allocator as it was.
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 
 #include <fstream>
 #include <future>
 
+#include "probe_model/large_tensors.hpp"
 #include "tests/probe_model/steps.hpp"
 
 namespace steps {
 namespace {
 
 using xray::measure;
+using xray::detail::AllocatorTap;
+using xray::detail::kLargeTensor;
+using xray::detail::recycle_large_tensors;
 
 /// Its logits take 8 MB.
 const std::vector<int> kLarge{3000, 4000};
@@ -114,6 +118,110 @@ TEST(AllocatorDeathTest, OneOfAHigherPriorityIsNoObstacle) {
     EXPECT_TOKEN_MEAN(measure(token_mean, kLarge));
     EXPECT_EQ(c10::GetCPUAllocator(), &own);
   });
+}
+
+/// Hands out memory from the heap, and knows how much of it is out.
+struct Ledger : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = std::malloc(bytes);
+    out[data] = bytes;
+    ++count;
+    return {data, data, &release, c10::kCPU};
+  }
+  static void release(void* data) {
+    EXPECT_EQ(out.erase(data), 1);
+    std::free(data);
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+  void copy_data(void*, const void*, size_t) const override {}
+
+  /// In units of kLargeTensor.
+  static size_t held() {
+    size_t sum = 0;
+    for (const auto& [data, bytes] : out) sum += bytes;
+    return sum / kLargeTensor;
+  }
+
+  static inline std::map<void*, size_t> out;
+  static inline int count = 0;
+};
+
+class Recycling : public testing::Test {
+ protected:
+  Recycling() {
+    Ledger::count = 0;
+    c10::SetCPUAllocator(&ledger_);
+  }
+  ~Recycling() override {
+    c10::SetCPUAllocator(before_);
+    EXPECT_THAT(Ledger::out, testing::IsEmpty());
+  }
+  static c10::DataPtr block(size_t units) {
+    return c10::GetCPUAllocator()->allocate(units * kLargeTensor);
+  }
+
+ private:
+  c10::Allocator* before_ = c10::GetCPUAllocator();
+  Ledger ledger_;
+};
+
+TEST_F(Recycling, UsesAFreedBlockAgainButNeverALiveOrMuchLargerOne) {
+  const AllocatorTap tap(recycle_large_tensors());
+  const void* first = block(5).get();
+  EXPECT_NE(block(1).get(), first);
+  const c10::DataPtr second = block(3);
+  EXPECT_EQ(second.get(), first);
+  EXPECT_EQ(Ledger::count, 2);
+  EXPECT_NE(block(3).get(), first);
+}
+
+TEST_F(Recycling, DropsBlocksWhenTheSizesChange) {
+  const AllocatorTap tap(recycle_large_tensors());
+  for (size_t units = 1; units < 8; ++units) {
+    block(units);
+    EXPECT_EQ(Ledger::held(), units);
+  }
+  block(3);
+  EXPECT_EQ(Ledger::held(), 3);
+}
+
+TEST_F(Recycling, KeepsNothingAfterItsEnd) {
+  c10::DataPtr survivor;
+  {
+    const AllocatorTap tap(recycle_large_tensors());
+    survivor = block(2);
+    block(3);
+    EXPECT_EQ(Ledger::held(), 5);
+  }
+  EXPECT_EQ(Ledger::held(), 2);
+  survivor.clear();
+  EXPECT_EQ(Ledger::held(), 0);
+}
+
+// oneDNN frees through whichever allocator is installed by then.
+TEST(Allocator, RawMemoryThatIsFreedAfterATapIsNotFreedAgain) {
+  /// Always gives the same address, as a heap may.
+  static struct OneBlock : c10::Allocator {
+    c10::DataPtr allocate(size_t) override { return {this, this, raw_deleter(), c10::kCPU}; }
+    c10::DeleterFnPtr raw_deleter() const override {
+      return [](void* self) { ++static_cast<OneBlock*>(self)->frees; };
+    }
+    void copy_data(void*, const void*, size_t) const override {}
+    int frees = 0;
+  } one;
+  c10::Allocator* before = c10::GetCPUAllocator();
+  c10::SetCPUAllocator(&one);
+  one.frees = 0;
+  for (int freed = 0; freed < 2; ++freed) {
+    std::optional<AllocatorTap> tap(
+        std::in_place, AllocatorTap::Hooks{[](size_t) { return xray::detail::Block(); },
+                                           [](void*, size_t) { return [](auto&) {}; }});
+    void* raw = c10::GetCPUAllocator()->raw_allocate(1);
+    EXPECT_EQ(one.frees, freed);
+    tap.reset();
+    c10::GetCPUAllocator()->raw_deallocate(raw);
+  }
+  c10::SetCPUAllocator(before);
 }
 
 }  // namespace

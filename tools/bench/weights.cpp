@@ -2,7 +2,7 @@
 #include <torch/torch.h>
 
 #include "intended/require.hpp"
-#include "probe_model/huge_pages.hpp"
+#include "probe_model/large_tensors.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/trial.hpp"
 #include "scenarios/collate.hpp"
@@ -134,23 +134,23 @@ void against_the_loss(int64_t tokens, int turns) {
   const double peak = peak_gigabytes();
   // They take turns, so that all meet the same state of the machine and the allocator.
   const auto loss = loss_alone(lengths);
-  // A measurement gives the step's tensors huge pages, which the loss alone does not get.
-  const auto with_huge_pages = [&] {
-    const detail::AllocatorTap tap(detail::huge_pages());
+  // A measurement spares the step its page faults. This does the same for the loss alone.
+  const auto recycling = [&] {
+    const detail::AllocatorTap tap(detail::recycle_large_tensors());
     loss();
   };
   double alone = seconds(loss, 1);
-  double helped = seconds(with_huge_pages, 1);
+  double helped = seconds(recycling, 1);
   for (int turn = 1; turn < turns; ++turn) {
     ours += seconds([&] { check(lengths); }, 1);
     alone += seconds(loss, 1);
-    helped += seconds(with_huge_pages, 1);
+    helped += seconds(recycling, 1);
   }
   const bool small = tokens <= 100'000;
   print(text(tokens, " tokens"), ours / turns, "s", small ? "2" : "");
   print("the cross-entropy alone", alone / turns, "s");
   print("as long", ours / alone, "times", "1.5");
-  print("the cross-entropy alone, with huge pages too", helped / turns, "s");
+  print("the cross-entropy alone, with its tensors recycled too", helped / turns, "s");
   print("as long", ours / helped, "times");
   print("peak memory", peak, "GB", small ? "1" : "1.5");
 }
