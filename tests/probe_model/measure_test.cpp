@@ -52,6 +52,16 @@ TEST_P(Measure, EveryTypePassesARightStepAndFailsAWrongOne) {
   }
 }
 
+TEST(HalfPrecision, ThousandsOfTokensAreReadWithinTheTypesTolerance) {
+  for (const auto& [dtype, tolerance] :
+       {std::pair{torch::kFloat16, 4e-3}, {torch::kBFloat16, 2e-2}}) {
+    const xray::Report report = measure(token_mean, {3000, 4000}, {.dtype = dtype});
+    EXPECT_TOKEN_MEAN(report);
+    EXPECT_THAT(report.normalized(),
+                testing::Each(testing::Each(testing::DoubleNear(1, tolerance))));
+  }
+}
+
 TEST_P(Measure, TheToleranceFollowsACastInTheStep) {
   for (const auto& [dtype, tolerance] :
        {std::pair{torch::kFloat32, 1e-5}, {torch::kBFloat16, 2e-2}}) {
