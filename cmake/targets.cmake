@@ -9,7 +9,7 @@ endfunction()
 
 # The current folder's sources as a static library. Its public headers are those under include/.
 function(token_xray_library target)
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
   add_library(${target} STATIC ${sources})
   token_xray_settings(${target})
   target_compile_features(${target} PUBLIC cxx_std_20)

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "xray/rank_states.hpp"
+#include "xray/ranks/rank_states.hpp"
 
 namespace xray::detail {
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "token_xray/ranks.hpp"
-#include "xray/rank_states.hpp"
+#include "xray/ranks/rank_states.hpp"
 
 namespace xray::detail {
 

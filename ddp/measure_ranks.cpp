@@ -4,7 +4,7 @@
 #include "intended/require.hpp"
 #include "probe_model/probe_state.hpp"
 #include "token_xray/ddp.hpp"
-#include "xray/merge_ranks.hpp"
+#include "xray/ranks/merge_ranks.hpp"
 
 namespace xray {
 namespace detail {

@@ -2,8 +2,8 @@
 #include "intended/require.hpp"
 #include "probe_model/update_watch.hpp"
 #include "token_xray/ddp_updates.hpp"
-#include "xray/merge_ranks.hpp"
-#include "xray/merge_updates.hpp"
+#include "xray/ranks/merge_ranks.hpp"
+#include "xray/updates/merge_updates.hpp"
 
 namespace xray {
 

@@ -9,7 +9,7 @@
 #include "intended/require.hpp"
 #include "memory_probe/peak_gauge.hpp"
 #include "memory_probe/recovery.hpp"
-#include "xray/byte_text.hpp"
+#include "xray/support/byte_text.hpp"
 
 namespace xray {
 namespace {

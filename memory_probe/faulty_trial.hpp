@@ -1,7 +1,7 @@
 #pragma once
 
 #include "probe_model/trial.hpp"
-#include "xray/oom_faults.hpp"
+#include "xray/oom/oom_faults.hpp"
 
 namespace xray::detail {
 

@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "xray/oom_faults.hpp"
+#include "xray/oom/oom_faults.hpp"
 
 namespace xray::detail {
 

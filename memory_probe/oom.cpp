@@ -9,8 +9,8 @@
 #include "memory_probe/meter.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/recording_optimizer.hpp"
-#include "xray/oom_sweep.hpp"
-#include "xray/sightings.hpp"
+#include "xray/oom/oom_sweep.hpp"
+#include "xray/tracing/sequence_finder.hpp"
 
 namespace xray {
 namespace detail {

@@ -3,8 +3,8 @@
 #include "intended/require.hpp"
 #include "memory_probe/faulty_trial.hpp"
 #include "token_xray/oom.hpp"
-#include "xray/merge_ranks.hpp"
-#include "xray/oom_ranks.hpp"
+#include "xray/oom/oom_ranks.hpp"
+#include "xray/ranks/merge_ranks.hpp"
 
 namespace xray {
 

@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "intended/require.hpp"
-#include "xray/byte_text.hpp"
+#include "xray/support/byte_text.hpp"
 
 namespace xray {
 namespace detail {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "token_xray/measure_leaks.hpp"
-#include "xray/leak_recorder.hpp"
+#include "xray/leaks/leak_recorder.hpp"
 
 namespace xray::detail {
 

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "token_xray/probe.hpp"
-#include "xray/planted.hpp"
+#include "xray/tracing/probe_weights.hpp"
 
 namespace xray::detail {
 

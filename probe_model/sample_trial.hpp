@@ -5,7 +5,7 @@
 
 #include "probe_model/trial.hpp"
 #include "token_xray/measure_samples.hpp"
-#include "xray/study.hpp"
+#include "xray/samples/sample_measurement.hpp"
 
 namespace xray::detail {
 

@@ -11,8 +11,8 @@
 #include "probe_model/recording_optimizer.hpp"
 #include "probe_model/types.hpp"
 #include "probe_model/versions.hpp"
-#include "xray/sightings.hpp"
-#include "xray/troubles.hpp"
+#include "xray/report/reading_causes.hpp"
+#include "xray/tracing/sequence_finder.hpp"
 
 namespace xray::detail {
 namespace {

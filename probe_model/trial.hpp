@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "token_xray/measure.hpp"
-#include "xray/readout.hpp"
+#include "xray/readout/readout.hpp"
 
 namespace xray::detail {
 

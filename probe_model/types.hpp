@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "xray/precision.hpp"
+#include "xray/support/precision.hpp"
 
 namespace xray::detail {
 

@@ -6,7 +6,7 @@
 #include "probe_model/probe_state.hpp"
 #include "probe_model/types.hpp"
 #include "token_xray/measure_updates.hpp"
-#include "xray/troubles.hpp"
+#include "xray/report/reading_causes.hpp"
 
 namespace xray {
 namespace detail {

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "probe_model/trial.hpp"
-#include "xray/update_recorder.hpp"
+#include "xray/updates/update_recorder.hpp"
 
 namespace xray::detail {
 

@@ -4,7 +4,7 @@
 #include "scenarios/collate.hpp"
 #include "scenarios/weights.hpp"
 #include "token_xray/measure_updates.hpp"
-#include "xray/update_text.hpp"
+#include "xray/updates/update_text.hpp"
 
 namespace xray::scenarios {
 namespace {

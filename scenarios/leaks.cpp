@@ -1,7 +1,7 @@
 // Padded and packed layouts. Each one that keeps its sequences apart has a twin that does not.
 #include "scenarios/leak_loops.hpp"
 #include "scenarios/scenario.hpp"
-#include "xray/leak_panel.hpp"
+#include "xray/leaks/leak_panel.hpp"
 
 namespace xray::scenarios {
 namespace {

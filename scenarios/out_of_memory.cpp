@@ -5,7 +5,7 @@
 #include "scenarios/scenario.hpp"
 #include "token_xray/batchers.hpp"
 #include "token_xray/oom.hpp"
-#include "xray/oom_sweep.hpp"
+#include "xray/oom/oom_sweep.hpp"
 
 namespace xray::scenarios {
 namespace {

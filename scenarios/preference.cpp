@@ -3,7 +3,7 @@
 
 #include "scenarios/completion_batch.hpp"
 #include "scenarios/scenario.hpp"
-#include "xray/reading.hpp"
+#include "xray/report/reading.hpp"
 
 namespace xray::scenarios {
 namespace {

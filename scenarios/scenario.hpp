@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "xray/panel.hpp"
+#include "xray/panels/panel.hpp"
 
 namespace xray::scenarios {
 

@@ -7,7 +7,7 @@
 #include "scenarios/weights.hpp"
 #include "token_xray/ddp_updates.hpp"
 #include "token_xray/measure_updates.hpp"
-#include "xray/update_text.hpp"
+#include "xray/updates/update_text.hpp"
 
 namespace xray::scenarios {
 namespace {

@@ -1,10 +1,11 @@
 find_package(GTest CONFIG REQUIRED GLOBAL)
 find_package(rapidcheck REQUIRED)
 
-# The C++ sources of tests/FOLDER become FOLDER_tests. Python tests run under pytest.
+# The C++ sources of a folder NAME become NAME_tests. Python tests run under pytest.
 function(token_xray_tests folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  set(target ${folder}_tests)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*_test.cpp ${folder}/random_*.cpp)
+  cmake_path(GET folder FILENAME name)
+  set(target ${name}_tests)
   add_executable(${target} ${sources})
   token_xray_settings(${target})
   target_link_libraries(${target} PRIVATE ${ARGN} GTest::gmock_main rapidcheck
@@ -15,8 +16,8 @@ function(token_xray_tests folder)
   else()
     target_compile_options(${target} PRIVATE -O0)
   endif()
-  add_test(NAME ${folder} COMMAND ${target})
-  set_tests_properties(${folder} PROPERTIES TIMEOUT 900 ENVIRONMENT RC_PARAMS=seed=1)
+  add_test(NAME ${name} COMMAND ${target})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
 token_xray_tests(intended token_xray_intended)
@@ -24,7 +25,7 @@ token_xray_tests(xray token_xray_core)
 if(TOKEN_XRAY_LIBTORCH)
   token_xray_tests(probe_model token_xray)
   token_xray_tests(ddp token_xray)
-  token_xray_tests(checkpoint token_xray_checkpoint)
+  token_xray_tests(tools/checkpoint token_xray_checkpoint)
   token_xray_tests(memory_probe token_xray)
   token_xray_tests(scenarios token_xray token_xray_scenarios)
 

@@ -2,8 +2,8 @@
 #include <nanobind/ndarray.h>
 
 #include "python/src/binder.hpp"
-#include "xray/readout.hpp"
-#include "xray/sightings.hpp"
+#include "xray/readout/readout.hpp"
+#include "xray/tracing/sequence_finder.hpp"
 
 namespace xray::python {
 namespace {

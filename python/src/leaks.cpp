@@ -5,8 +5,8 @@
 
 #include "intended/require.hpp"
 #include "python/src/binder.hpp"
-#include "xray/leak_panel.hpp"
-#include "xray/leak_recorder.hpp"
+#include "xray/leaks/leak_panel.hpp"
+#include "xray/leaks/leak_recorder.hpp"
 
 namespace xray::python {
 namespace {

@@ -1,7 +1,7 @@
 #include <map>
 
 #include "python/src/binder.hpp"
-#include "xray/version.hpp"
+#include "xray/support/version.hpp"
 
 namespace xray::python {
 namespace {

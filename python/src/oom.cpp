@@ -5,7 +5,7 @@
 
 #include "intended/require.hpp"
 #include "python/src/binder.hpp"
-#include "xray/oom_sweep.hpp"
+#include "xray/oom/oom_sweep.hpp"
 
 namespace xray::python {
 namespace {

@@ -1,11 +1,11 @@
-#include "xray/panel.hpp"
+#include "xray/panels/panel.hpp"
 
 #include <nanobind/stl/filesystem.h>
 
 #include "python/src/binder.hpp"
-#include "xray/exit_status.hpp"
-#include "xray/files.hpp"
-#include "xray/message.hpp"
+#include "xray/panels/exit_status.hpp"
+#include "xray/support/files.hpp"
+#include "xray/verdict/message.hpp"
 
 namespace xray::python {
 namespace {

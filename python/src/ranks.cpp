@@ -3,8 +3,8 @@
 
 #include "python/src/binder.hpp"
 #include "token_xray/samplers.hpp"
-#include "xray/merge_ranks.hpp"
-#include "xray/rank_states.hpp"
+#include "xray/ranks/merge_ranks.hpp"
+#include "xray/ranks/rank_states.hpp"
 
 namespace xray::python {
 namespace {

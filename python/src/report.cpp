@@ -3,9 +3,9 @@
 
 #include "intended/require.hpp"
 #include "python/src/binder.hpp"
-#include "xray/panel.hpp"
-#include "xray/reading.hpp"
-#include "xray/troubles.hpp"
+#include "xray/panels/panel.hpp"
+#include "xray/report/reading.hpp"
+#include "xray/report/reading_causes.hpp"
 
 namespace xray::python {
 namespace {

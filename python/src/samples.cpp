@@ -1,6 +1,6 @@
 // Batches of prompts and completions, and the judging of their readings.
 #include "python/src/binder.hpp"
-#include "xray/study.hpp"
+#include "xray/samples/sample_measurement.hpp"
 
 namespace xray::python {
 namespace {

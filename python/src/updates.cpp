@@ -3,10 +3,10 @@
 
 #include "intended/require.hpp"
 #include "python/src/binder.hpp"
-#include "xray/merge_updates.hpp"
-#include "xray/update_causes.hpp"
-#include "xray/update_recorder.hpp"
-#include "xray/update_text.hpp"
+#include "xray/updates/merge_updates.hpp"
+#include "xray/updates/update_causes.hpp"
+#include "xray/updates/update_recorder.hpp"
+#include "xray/updates/update_text.hpp"
 
 namespace xray::python {
 namespace {

@@ -8,8 +8,7 @@ policy-gradient forms take completion lengths, and return raw weights.
 from collections.abc import Callable, Sequence
 
 from token_xray import _core
-from token_xray._arguments import Normalized, Weights, integers
-from token_xray._objectives import (
+from token_xray._objectives.preference_and_rl import (
     dpo_sigmoid,
     group_advantages,
     group_policy_gradient,
@@ -20,7 +19,8 @@ from token_xray._objectives import (
     trl_rloo,
     verl,
 )
-from token_xray._samplers import accelerate_shards, copies, distributed_sampler
+from token_xray._objectives.samplers import accelerate_shards, copies, distributed_sampler
+from token_xray._support.arguments import Normalized, Weights, integers
 
 __all__ = [
     "accelerate_shards",

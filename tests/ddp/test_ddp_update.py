@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from token_xray import measure_ddp_update, measure_epoch, measure_update
-from token_xray._launch import run_on_ranks
+from token_xray._ranks.launch import run_on_ranks
 from torch.nn.parallel import DistributedDataParallel
 
 LENGTHS = [5, 9, 3, 12]

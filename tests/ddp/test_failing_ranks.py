@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch.distributed as dist
 from token_xray import RankFailure
-from token_xray._launch import run_on_ranks
+from token_xray._ranks.launch import run_on_ranks
 
 LOOPBACK = "0100007F"
 
@@ -52,7 +52,7 @@ def test_a_failing_rank_is_named_with_its_output(family, misbehaves, timeout, ki
 
 def test_ranks_listen_on_loopback_and_end_with_a_killed_parent(family):
     program = (
-        "import signal; from token_xray._launch import run_on_ranks;"
+        "import signal; from token_xray._ranks.launch import run_on_ranks;"
         "run_on_ranks('run', lambda: signal.pause(), 2, 900, 'torch')"
     )
     with subprocess.Popen([sys.executable, "-c", program]) as parent:

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from token_xray._launch import started
-from token_xray._torchrun import torchrun
+from token_xray._ranks.launch import started
+from token_xray._ranks.torchrun import torchrun
 
 PROGRAM = "ranks-test-program"
 LOOPBACK = "0100007F"
@@ -68,7 +68,7 @@ def test_under_torchrun_every_rank_gets_each_report(family):
 
 def test_the_torchrun_of_the_scenarios_listens_on_loopback_and_ends_its_ranks(family):
     with started(
-        "token_xray._torchrun", ["--nproc-per-node=2", "--no-python", PROGRAM, "900", "wait"]
+        "token_xray._ranks.torchrun", ["--nproc-per-node=2", "--no-python", PROGRAM, "900", "wait"]
     ):
         family.wait_until(lambda: len(family.listening()) >= 3)
         assert set(family.listening()) == {LOOPBACK}

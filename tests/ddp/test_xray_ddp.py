@@ -17,7 +17,7 @@ from token_xray import (
     xray_trainer,
     xray_updates,
 )
-from token_xray._launch import run_on_ranks
+from token_xray._ranks.launch import run_on_ranks
 from torch.nn.parallel import DistributedDataParallel
 
 LENGTHS = [5, 9, 3, 12, 7]

@@ -47,7 +47,7 @@ def mean_of_means():
 
 def _side_environment(*requirements):
     """An interpreter with these packages over the development environment's PyTorch."""
-    script = Path(__file__).resolve().parents[2] / "tools/side-python"
+    script = Path(__file__).resolve().parents[2] / "tools/develop/side-python"
     return Path(subprocess.check_output([script, *requirements], text=True).strip())
 
 

@@ -1,10 +1,10 @@
-"""tools/architectures/sweep.py, on one architecture of each kind."""
+"""tools/develop/architectures/sweep.py, on one architecture of each kind."""
 
 import subprocess
 import sys
 from pathlib import Path
 
-SWEEP = Path(__file__).parents[2] / "tools/architectures/sweep.py"
+SWEEP = Path(__file__).parents[2] / "tools/develop/architectures/sweep.py"
 
 
 def test_findings_are_confirmed_and_the_unread_are_listed(tmp_path):

@@ -7,7 +7,7 @@
 
 #include "probe_model/probe_state.hpp"
 #include "probe_model/trial.hpp"
-#include "xray/merge_ranks.hpp"
+#include "xray/ranks/merge_ranks.hpp"
 
 namespace random_loop {
 namespace {

@@ -7,7 +7,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def test_every_fault_can_be_planted():
-    faults = runpy.run_path(str(ROOT / "tools/mutation/run.py"))["listed_faults"]()
+    faults = runpy.run_path(str(ROOT / "tools/develop/mutation/run.py"))["listed_faults"]()
     assert len(faults) >= 60
     for fault in faults:
         source = (ROOT / fault.file).read_text()

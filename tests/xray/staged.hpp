@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "token_xray/verdict.hpp"
-#include "xray/readout.hpp"
+#include "xray/readout/readout.hpp"
 
 namespace staged {
 

@@ -56,7 +56,7 @@ def _reports() -> dict[str, str]:
     """Starting the ranks takes far longer than a run, so one launch makes them all."""
     from transformers import TrainingArguments
 
-    from token_xray._torchrun import torchrun
+    from token_xray._ranks.torchrun import torchrun
 
     if _SWITCH not in inspect.signature(TrainingArguments).parameters:
         raise Skip(f"this transformers has no {_SWITCH}")

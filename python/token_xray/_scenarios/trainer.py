@@ -120,8 +120,8 @@ def _pad_is_eos() -> _core.Panel:
 
 
 def _logged_loss() -> _core.Panel:
-    from token_xray._options import Options
-    from token_xray._trial import Trial
+    from token_xray._support.options import Options
+    from token_xray._trials.trial import Trial
 
     step, options = _Step(), Options()
     trial = Trial("xray", options.layout("xray", LENGTHS), options)

@@ -1,0 +1,1 @@
+"""The closed forms, and the batches that come with an objective."""

@@ -1,0 +1,1 @@
+"""The small models that a step is run on."""

@@ -1,0 +1,106 @@
+"""The probe for leaks: a small model with random weights, whose every path carries gradient."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from token_xray import _core
+from token_xray._probes.shrink import shrunk_model
+from token_xray._support.process_state import building
+
+_STATEFUL = re.compile(
+    r"Mamba|Recurrent|Delta(Net|Attention)|(Linear|Lightning)Attention|Rwkv|LSTM|GRU|RNN"
+)
+# State-space layers decay at the rate exp(A_log). A fast one underflows within a few tokens.
+_SLOW_DECAY = -2.0
+
+
+@dataclass
+class LiveProbe:
+    model: Any
+    embedding: torch.nn.Module
+    # The inner model that returns the final hidden state. Without one, the head's input is that.
+    backbone: torch.nn.Module | None
+    # The kinds of layer that mix tokens. They only help to name a cause.
+    attention: bool
+    stateful: bool
+
+
+def default_config() -> Any:
+    return transformers.LlamaConfig(
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=1 << 23,
+        pad_token_id=_core.PAD_ID,
+    )
+
+
+def _open_every_path(model: torch.nn.Module) -> None:
+    """Weights that start at zero, dropout and a fast decay could each hide a leak."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.fill_(_SLOW_DECAY)
+        elif parameter.is_floating_point() and not parameter.any():
+            parameter.normal_(std=0.1)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        rates = [n for n, value in vars(module).items() if "drop" in n and type(value) is float]
+        vars(module).update(dict.fromkeys(rates, 0.0))
+
+
+def live_model(operation: str, source: Any, vocab: int, seed: int) -> Any:
+    """A shrunk float32 model whose weights follow from the seed. Call it in `undisturbed()`."""
+    with building, torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        model = shrunk_model(operation, source, vocab)
+        with torch.no_grad():
+            _open_every_path(model)
+    return model
+
+
+def _modules_that_run(model: Any) -> list[torch.nn.Module]:
+    """In the order in which they return."""
+    returned: list[torch.nn.Module] = []
+    with ExitStack() as hooks, torch.no_grad():
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(lambda m, *_: returned.append(m)))
+        model(input_ids=torch.arange(3, 7)[None], use_cache=False)
+    return returned
+
+
+def _is_stateful(module: torch.nn.Module) -> bool:
+    convolves = any(isinstance(child, torch.nn.Conv1d) for child in module.children())
+    return convolves or bool(_STATEFUL.search(type(module).__name__))
+
+
+def live_probe(operation: str, source: Any, vocab: int, seed: int) -> LiveProbe:
+    """Call it inside `undisturbed()`."""
+    model = live_model(operation, source, vocab, seed)
+    ran, head = _modules_that_run(model), model.get_output_embeddings()
+
+    def missing(part: str, method: str) -> ValueError:
+        return ValueError(
+            f"{operation}: the {part} of {type(model).__name__} cannot be found, because its "
+            f"forward pass does not call a module that {method}() returns. Override that method."
+        )
+
+    try:
+        embedding = model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):
+        embedding = None
+    if embedding not in ran:
+        raise missing("embedding", "get_input_embeddings")
+    inner = [m for m in ran if isinstance(m, transformers.PreTrainedModel)]
+    backbone = next((m for m in reversed(inner) if head not in m.modules()), None)
+    if backbone is None and head not in ran:
+        raise missing("final hidden state", "get_output_embeddings")
+    stateful = any(map(_is_stateful, ran))
+    attends = any("Attention" in type(m).__name__ and not _is_stateful(m) for m in ran)
+    return LiveProbe(model, embedding, backbone, attends or not stateful, stateful)

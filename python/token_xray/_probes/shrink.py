@@ -1,0 +1,183 @@
+"""A small model of the user's own architecture.
+
+One rule serves every family. Widths and head counts are scaled by the same factor, so each head
+keeps its size and every product that a config must satisfy still holds. The layers are cut to the
+shortest run that has one of each kind. A candidate counts only once it has run a forward pass.
+"""
+
+import copy
+import itertools
+import os
+import re
+from fractions import Fraction
+from typing import Any
+
+import torch
+import transformers
+from transformers import PretrainedConfig
+
+from token_xray import _core
+from token_xray._support.process_state import building
+
+_MAX_PARAMETERS = 200_000_000
+_MIN_POSITIONS = 2048
+_COUNT = re.compile(r"(^|_)(heads|n_head|n_head_kv|n_groups)$")
+_WIDTH = re.compile(
+    r"(hidden|intermediate|embedding)_size|n_embd|n_inner|d_model|d_inner|d_ssm|d_?ff$|ffn_"
+    r"|(embed|proj|block|block_ff|conv)_dim$|lru_width"
+)
+_EXPERTS = re.compile(r"(moe_)?(n|num)_(routed_|local_)?experts")
+_MAX_EXPERTS = 16
+_SPECIAL_IDS = {"pad": _core.PAD_ID, "bos": _core.BOS_ID, "eos": _core.EOS_ID}
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _scaled(name: str, value: Any, factor: Fraction) -> Any:
+    if isinstance(value, list):
+        return [_scaled(name, item, factor) for item in value]
+    if not _is_count(value):
+        return value
+    exact = value * factor
+    if _COUNT.search(name):
+        # A power of two divides the other counts.
+        return int(exact) if exact.denominator == 1 else 1 << max(int(exact).bit_length() - 1, 0)
+    if _WIDTH.search(name):
+        return int(exact) if exact.denominator == 1 else 8 * (int(exact) // 8 + 1)
+    return value
+
+
+def _scale_widths(config: Any, min_hidden: int) -> None:
+    hidden, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", 0)
+    if hidden is None:
+        return
+    width = hidden // heads if _is_count(heads) and hidden % heads == 0 else min(hidden, 64)
+    while width < min_hidden:
+        width *= 2
+    for name, value in vars(config).items():
+        vars(config)[name] = _scaled(name, value, Fraction(width, hidden))
+
+
+def _cut_layers(config: Any) -> None:
+    name = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    layers = vars(config).get(name, 0)
+    if not _is_count(layers):
+        return
+    per_layer = {
+        key: value
+        for key in (*vars(config), "layer_types", "layers_block_type")
+        if "layer" in key or _WIDTH.search(key)
+        if isinstance(value := getattr(config, key, None), list) and len(value) == layers
+    }
+    kinds = [value for value in per_layer.values() if isinstance(value[0], str)]
+    kept = min(layers, max([2, *(value.index(kind) + 1 for value in kinds for kind in value)]))
+    vars(config).update({key: per_layer[key][:kept] for key in per_layer if key in vars(config)})
+    vars(config)[name] = kept
+    # In BART's family that was the encoder's number, which also sizes the decoder's cache.
+    if _is_count(vars(config).get("decoder_layers")):
+        config.decoder_layers = min(config.decoder_layers, kept)
+
+
+def _with_few_experts(config: Any) -> Any:
+    """A copy. On a CPU, a backward pass takes time in the square of their number."""
+    config = copy.copy(config)
+    for name, value in vars(config).items():
+        if isinstance(value, PretrainedConfig):
+            vars(config)[name] = _with_few_experts(value)
+        elif _EXPERTS.fullmatch(name) and _is_count(value):
+            vars(config)[name] = min(value, _MAX_EXPERTS)
+    return config
+
+
+def shrunk_config(config: Any, vocab: int, min_hidden: int, cut_layers: bool = True) -> Any:
+    """A copy that is small, untied, unquantized and able to run on a CPU."""
+    config = copy.deepcopy(config)
+    _shrink_in_place(config, vocab, min_hidden, cut_layers)
+    return config
+
+
+def _shrink_in_place(config: Any, vocab: int, min_hidden: int, cut_layers: bool) -> None:
+    values = vars(config)
+    values.pop("quantization_config", None)
+    _scale_widths(config, min_hidden)
+    if cut_layers:
+        _cut_layers(config)
+    for name, value in values.items():
+        if isinstance(value, PretrainedConfig):
+            _shrink_in_place(value, vocab, min_hidden, cut_layers)
+        elif "vocab_size" in name and _is_count(value):
+            values[name] = vocab
+        elif name.removesuffix("_token_id") in _SPECIAL_IDS and value is not None:
+            values[name] = _SPECIAL_IDS[name.removesuffix("_token_id")]
+    positions = config.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+    if _is_count(values.get(positions)):
+        values[positions] = max(values[positions], _MIN_POSITIONS)
+    values["tie_word_embeddings"] = False
+    values["_experts_implementation_internal"] = "eager"
+    if values.get("_attn_implementation_internal") not in ("eager", "sdpa"):
+        values["_attn_implementation_internal"] = None
+
+
+def _class_and_config(operation: str, source: Any) -> tuple[Any, Any]:
+    if isinstance(source, str | os.PathLike):
+        source = transformers.AutoConfig.from_pretrained(source)
+    if hasattr(source, "get_base_model"):
+        source = source.get_base_model()
+    if isinstance(source, transformers.PreTrainedModel):
+        return type(source), source.config
+    if not isinstance(source, PretrainedConfig):
+        raise TypeError(
+            f"{operation}: config must be a transformers config, a transformers model or the name "
+            f"of one, but is a {type(source).__name__}."
+        )
+    if type(source) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(
+            f"{operation}: {type(source).__name__} cannot be shrunk, because transformers has no "
+            "causal language model for it. For a class of your own, pass the model as config."
+        )
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(source)]
+    # The causal LM of some multimodal families is their text model alone.
+    text = getattr(source, "text_config", None)
+    return model_class, text if type(text) is model_class.config_class else source
+
+
+def _build(model_class: Any, config: Any, vocab: int, min_hidden: int) -> Any:
+    with building, torch.device("meta"):
+        outline = model_class(copy.deepcopy(config))
+    size = sum(parameter.numel() for parameter in outline.parameters())
+    if size > _MAX_PARAMETERS:
+        raise ValueError(f"it still has {size:,} parameters")
+    head = outline.get_output_embeddings()
+    if head is None or outline.config.is_encoder_decoder:
+        raise ValueError("it is no decoder-only model with a language-model head")
+    if head.weight.shape[0] != vocab or head.weight.shape[1] < min_hidden:
+        raise ValueError(f"its head has the shape {list(head.weight.shape)}")
+    with building, torch.device("cpu"):
+        model = model_class(config).float()
+    with torch.no_grad():
+        model(input_ids=torch.arange(3, 7)[None], use_cache=False)
+    return model
+
+
+def shrunk_model(operation: str, source: Any, vocab: int, min_hidden: int = 32) -> Any:
+    """A float32 model with random weights, from a config, a model or the name of one.
+
+    Call it inside `undisturbed()`.
+    """
+    model_class, config = _class_and_config(operation, source)
+    errors = []
+    few = _with_few_experts(config)
+    starts = [few] if few.to_dict() == config.to_dict() else [few, config]
+    for cut_layers, factor, start in itertools.product((True, False), (1, 2, 4), starts):
+        try:
+            small = shrunk_config(start, vocab, factor * min_hidden, cut_layers)
+            return _build(model_class, small, vocab, min_hidden)
+        except Exception as error:
+            errors.append(error)
+    raise ValueError(
+        f"{operation}: {model_class.__name__} cannot be shrunk ({type(errors[0]).__name__}: "
+        f"{errors[0]}). Pass a small config of it that builds and runs on a CPU, or "
+        "config=transformers.LlamaConfig() to check all but the model's own code."
+    ) from errors[0]

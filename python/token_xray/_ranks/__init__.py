@@ -1,0 +1,1 @@
+"""Starts ranks, supervises them, and exchanges their results."""

@@ -1,0 +1,1 @@
+"""What measurements return, with their checks and assertions."""

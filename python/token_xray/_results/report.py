@@ -1,0 +1,211 @@
+"""What one update did to each token, and the checks on it."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from token_xray import _core
+from token_xray._results.notebook import draw
+from token_xray._support.arguments import Normalized, Weights, rows
+
+
+def raise_failure(message: str, make_panel: Callable[[], _core.Panel]) -> None:
+    """Fails an assertion, and saves its panel where TOKEN_XRAY_REPORT_DIR says."""
+    __tracebackhide__ = True
+    if _core.keeps_panels():
+        panel = make_panel()
+        test = os.environ.get("PYTEST_CURRENT_TEST", "assertion").removesuffix(" (call)")
+        file, separator, name = test.partition("::")
+        panel.title = os.path.basename(file) + separator + name
+        message += _core.keep_panel(panel)
+    raise AssertionError("\n" + message)
+
+
+def as_objective(operation: str, intended: Any) -> _core.Objective:
+    """From raw rows, or from a result of token_xray.intended."""
+    if isinstance(intended, _core.Objective):
+        return intended
+    given = rows(operation, intended)
+    total = sum(map(len, given)) if isinstance(intended, Normalized) else 1
+    return _core.Objective([[w / total for w in row] for row in given])
+
+
+class Report:
+    """The weight that one update gave each target token.
+
+    Each `check_` method returns a verdict with `passed`, `outcome`, `causes`, `blind_spots` and
+    `message`. Its `assert_` twin raises AssertionError unless that verdict is a pass. The default
+    tolerance follows the coarsest type in the step.
+    """
+
+    def __init__(self, core: _core.Report, objective: _core.Objective | None = None) -> None:
+        self._core = core
+        self._objective = objective or core.objective
+        # For one update among several, its sequences in ascending order.
+        self._members: list[int] | None = None
+
+    @property
+    def lengths(self) -> list[int]:
+        """Tokens in each sequence that the step was given."""
+        return self._core.lengths
+
+    @property
+    def targets(self) -> list[int]:
+        """Targets in each sequence."""
+        return self._core.targets
+
+    @property
+    def weights(self) -> Weights:
+        """w = −dL/dlog p(target), one row per sequence. All NaN if there was no reading."""
+        return self._core.weights
+
+    @property
+    def normalized(self) -> Weights:
+        """w·N, which is 1 under a token mean."""
+        return Normalized(self._core.normalized)
+
+    @property
+    def intended(self) -> Weights | None:
+        """The raw weights that a preference or RL objective asks for; None if there was none."""
+        return None if self._objective is None else self._objective.weights
+
+    @property
+    def split(self) -> list[list[list[int]]]:
+        """The sequences of each forward pass, by rank. Empty if they were not observed."""
+        return self._core.split
+
+    @property
+    def unintended(self) -> list[Any]:
+        """Predictions that were trained but not intended: `kind`, `sequence`, `position`, …"""
+        return self._core.unintended
+
+    @property
+    def terms(self) -> Any:
+        """The `label_smoothing`, `z_loss`, `entropy`, `padding` and `unexplained` gradient."""
+        return self._core.terms
+
+    @property
+    def min_cos(self) -> float:
+        """1 if the gradient is a pure rescaling of each token's own."""
+        return self._core.min_cos
+
+    @property
+    def notes(self) -> list[str]:
+        """How the measurement was made, such as the settings that a replay had to change."""
+        return self._core.notes
+
+    @property
+    def xray(self) -> "Report":
+        """The report itself, under the name that token-xray-ml 0.1.0 gave its measurements."""
+        return self
+
+    def table(self) -> str:
+        """The weights by sequence; for a long batch, the rows that are furthest from 1/N."""
+        return self._core.table()
+
+    def deviation_from(self, want: Iterable[Iterable[float]]) -> float:
+        """The largest |w·N − want|, or NaN if there was no reading."""
+        return self.check_weights(Normalized(rows("deviation_from", want))).max_deviation
+
+    def check_token_mean(self, tol: float | None = None) -> Any:
+        """Every target has weight 1/N."""
+        return self.check_weights(self._mean("token_mean"), tol)
+
+    def check_sequence_mean(self, tol: float | None = None) -> Any:
+        """Every sequence has the same total weight, shared evenly by its targets."""
+        return self.check_weights(self._mean("sequence_mean"), tol)
+
+    def check_weights(self, intended: Any = None, tol: float | None = None) -> Any:
+        """Every target has its intended weight: raw rows, or a result of token_xray.intended."""
+        return _core.check_weights(self._core, self._as_objective(intended), tol)
+
+    def check_pure_rescaling(self, tol: float | None = None) -> Any:
+        """The gradient is the declared loss on the intended targets, whatever their weights."""
+        return _core.check_pure_rescaling(self._core, tol)
+
+    def assert_token_mean(self, tol: float | None = None) -> Any:
+        __tracebackhide__ = True
+        return self._require(self.check_token_mean(tol), lambda: self._mean("token_mean"))
+
+    def assert_sequence_mean(self, tol: float | None = None) -> Any:
+        __tracebackhide__ = True
+        return self._require(self.check_sequence_mean(tol), lambda: self._mean("sequence_mean"))
+
+    def assert_weights(self, intended: Any = None, tol: float | None = None) -> Any:
+        __tracebackhide__ = True
+        objective = self._as_objective(intended)
+        return self._require(self.check_weights(objective, tol), lambda: objective)
+
+    def assert_pure_rescaling(self, tol: float | None = None) -> Any:
+        __tracebackhide__ = True
+        return self._require(
+            self.check_pure_rescaling(tol), lambda: _core.rescaling_objective(self._core)
+        )
+
+    def to_json(self) -> str:
+        """Versioned JSON, the same as the C++ library reads and writes."""
+        return self._with_objective().to_json()
+
+    @staticmethod
+    def from_json(json: str) -> "Report":
+        core = _core.Report.from_json(json)
+        return Report(core, core.reading().objective)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the JSON whole or not at all."""
+        self._with_objective().save(path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Report":
+        core = _core.Report.load(path)
+        return Report(core, core.reading().objective)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Report.from_json, (self.to_json(),), {"_members": self._members}
+
+    def __repr__(self) -> str:
+        return str(self._core)
+
+    def __str__(self) -> str:
+        return "\n".join([repr(self), self.table().rstrip(), *(f"Note: {n}" for n in self.notes)])
+
+    def _repr_html_(self) -> str:
+        verdict = self.check_token_mean() if self._objective is None else self.check_weights()
+        return draw(repr(self), self.normalized, verdict.outcome, verdict.message)
+
+    def _with_objective(self) -> _core.Report:
+        """A saved report says what it is to be held against, unless that is the token mean."""
+        objective = self._objective if self._members is None else self._mean("token_mean")
+        if objective is None:
+            return self._core
+        reading = self._core.reading()
+        reading.objective = objective
+        return _core.make_report(reading)
+
+    def _as_objective(self, intended: Any) -> _core.Objective:
+        if intended is None:
+            if self._objective is None:
+                raise TypeError("assert_weights: give the intended weights, a row per sequence.")
+            return self._objective
+        return as_objective("assert_weights", intended)
+
+    def _require(self, verdict: Any, objective: Callable[[], _core.Objective]) -> Any:
+        __tracebackhide__ = True
+        if not verdict.passed:
+            raise_failure(
+                verdict.message, lambda: _core.weight_panel(self._core, objective(), verdict)
+            )
+        return verdict
+
+    def _mean(self, form: str) -> _core.Objective:
+        """A token mean or a sequence mean, over the sequences of this update."""
+        if self._members is None:
+            return getattr(_core, f"{form}_objective")(self._core)
+        targets = self.targets
+        own = iter(getattr(_core, form)([targets[i] for i in self._members]))
+        members = set(self._members)
+        weights = [next(own) if i in members else [0.0] * n for i, n in enumerate(targets)]
+        what = form.replace("_", " ")
+        return _core.Objective(
+            weights, f"a {what} over the {len(members)} sequences of this update, and 0 elsewhere"
+        )

@@ -1,0 +1,1 @@
+"""Conversions and PyTorch plumbing that every other package uses."""

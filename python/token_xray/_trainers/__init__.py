@@ -1,0 +1,1 @@
+"""Replays a configured transformers or TRL trainer on a probe."""

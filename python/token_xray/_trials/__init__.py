@@ -1,0 +1,1 @@
+"""Runs a user's step on a probe, and reports to the core what it does."""

@@ -1,0 +1,188 @@
+"""Connects a PyTorch model to the core's LeakRecorder.
+
+When the user's backward pass arrives at a final hidden state, the gated passes run from there,
+inside it, while the graph still stands.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from token_xray import _core
+from token_xray._probes.leak_probe import LiveProbe
+from token_xray._results.leak_report import LeakReport
+from token_xray._support import troubles as _troubles
+from token_xray._support.process_state import undisturbed
+from token_xray._trials.leak_marks import KERNEL_INPUTS, marks_of, named_inputs
+
+
+@dataclass
+class _Lookup:
+    """One call of the embedding."""
+
+    forward: int
+    shape: torch.Size
+    embedded: torch.Tensor
+    # The node of the graph through which the model uses `embedded`.
+    node: Any
+
+
+class _Call(threading.local):
+    """The forward pass that this thread is in."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Any] = {}
+        self.awaits_hidden = False
+
+
+def _norms(gradient: torch.Tensor) -> list[float]:
+    return gradient.detach().to("cpu", torch.float64).norm(dim=-1).flatten().tolist()
+
+
+def _graph_of(tensor: torch.Tensor) -> set[Any]:
+    nodes, waiting = {tensor.grad_fn}, [tensor.grad_fn]
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in nodes:
+                nodes.add(node)
+                waiting.append(node)
+    return nodes
+
+
+@contextmanager
+def _gradients_set_aside(tensors: list[torch.Tensor]) -> Iterator[None]:
+    kept = [tensor.grad for tensor in tensors]
+    for tensor in tensors:
+        tensor.grad = None
+    try:
+        yield
+    finally:
+        for tensor, gradient in zip(tensors, kept, strict=True):
+            tensor.grad = gradient
+
+
+class LeakTaps:
+    def __init__(self, recorder: _core.LeakRecorder, probe: LiveProbe) -> None:
+        self._recorder, self._probe = recorder, probe
+        self._lookups: list[_Lookup] = []
+        self._call = _Call()
+        self._lock = threading.RLock()
+        self._searching = self._gave_kernel_inputs = False
+        # Where the gated passes start. The graph must not own them, or it would own itself.
+        self._sources: list[tuple[torch.Tensor, list[_Lookup], bool]] = []
+
+    def run(self, body: Callable[[], object]) -> LeakReport:
+        """Calls the user's code with gradients on, and follows each of its backward passes."""
+        __tracebackhide__ = True
+        probe = self._probe
+        with undisturbed(), ExitStack() as hooks:
+            hooks.callback(self._sources.clear)
+            hooks.callback(self._lookups.clear)
+            add = hooks.enter_context
+            add(probe.model.register_forward_pre_hook(self._enter, with_kwargs=True))
+            add(probe.model.register_forward_hook(self._leave))
+            add(probe.embedding.register_forward_pre_hook(self._require_ids, with_kwargs=True))
+            add(probe.embedding.register_forward_hook(self._on_embedded, with_kwargs=True))
+            add(probe.model.get_output_embeddings().register_forward_pre_hook(self._on_head))
+            if probe.backbone is not None:
+                add(probe.backbone.register_forward_hook(self._on_backbone, with_kwargs=True))
+            body()
+        if probe.stateful and self._gave_kernel_inputs:
+            self._recorder.note(
+                "The convolutions and recurrences ran on this device's code. A fused kernel on "
+                "another may read seq_idx or cumulative lengths where this code does not."
+            )
+        versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+        return LeakReport(self._recorder.finish(versions))
+
+    def _enter(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._call.inputs = named_inputs(model, args, kwargs)
+
+    def _leave(self, *_: Any) -> None:
+        self._call.inputs = {}
+
+    def _require_ids(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        ids = [*args, *kwargs.values()][0]
+        vocab = getattr(module, "num_embeddings", self._recorder.vocab)
+        if ids.numel() > 0 and (largest := int(ids.max())) >= vocab:
+            raise ValueError(_troubles.foreign_id(largest, vocab, "give leaks the trainer"))
+
+    def _on_embedded(self, module: Any, args: Any, kwargs: Any, embedded: Any) -> Any:
+        ids = [*args, *kwargs.values()][0]
+        if not torch.is_grad_enabled() or ids.dim() == 0 or ids.numel() == 0:
+            return None
+        if not embedded.requires_grad:
+            embedded = embedded.detach().requires_grad_()
+        # A copy, since the model may go on to change the tensor in place.
+        passed_on = embedded.clone()
+        with self._lock:
+            if not self._searching:
+                forward = self._recorder.embedded(ids.flatten().tolist(), ids.shape[-1])
+                self._lookups.append(_Lookup(forward, ids.shape, embedded, passed_on.grad_fn))
+                self._call.awaits_hidden = True
+        return passed_on
+
+    def _on_backbone(self, backbone: Any, args: Any, kwargs: Any, output: Any) -> None:
+        inputs = named_inputs(backbone, args, kwargs) | self._call.inputs
+        self._on_hidden(output[0], inputs, output)
+
+    def _on_head(self, head: Any, args: tuple[Any, ...]) -> None:
+        if self._call.awaits_hidden and args:
+            self._on_hidden(args[0], self._call.inputs, ())
+
+    def _on_hidden(self, hidden: torch.Tensor, inputs: dict[str, Any], output: Any) -> None:
+        with self._lock:
+            if self._searching or not torch.is_grad_enabled() or not hidden.requires_grad:
+                return
+            self._call.awaits_hidden = False
+            source = hidden.clone()
+            graph = _graph_of(source)
+            reached = [lookup for lookup in self._lookups if lookup.node in graph]
+            own = next((one for one in reversed(reached) if one.shape == hidden.shape[:-1]), None)
+            if own is not None:
+                marks = marks_of(inputs, output, own.shape)
+                marks.seen &= bool(inputs)
+                marks.attention, marks.stateful = self._probe.attention, self._probe.stateful
+                self._recorder.mark(own.forward, marks)
+                self._gave_kernel_inputs |= any(name in inputs for name in KERNEL_INPUTS)
+            reentrant = any("CheckpointFunction" in node.name() for node in graph)
+            index, forward = len(self._sources), None if own is None else own.forward
+            self._sources.append((source, reached, reentrant))
+            hidden.register_hook(lambda signal: self._search(index, forward, signal))
+
+    def _search(self, index: int, forward: int | None, signal: torch.Tensor | None) -> None:
+        with self._lock:
+            if self._searching or signal is None or index >= len(self._sources):
+                return
+            source, reached, reentrant = self._sources[index]
+            wide = signal.detach().to("cpu", torch.float64)
+
+            def send(gate: list[float]) -> list[tuple[int, list[float]]]:
+                factors = torch.tensor(gate, dtype=torch.float64).view(*wide.shape[:-1], 1)
+                ends = [lookup.embedded for lookup in reached]
+                arrived = self._pull_back(source, (wide * factors).to(signal), ends, reentrant)
+                pairs = zip(reached, arrived, strict=True)
+                return [(one.forward, _norms(g)) for one, g in pairs if g is not None]
+
+            self._searching = True
+            try:
+                self._recorder.backward(forward, _norms(wide), send)
+            finally:
+                self._searching = False
+
+    def _pull_back(
+        self, source: torch.Tensor, signal: torch.Tensor, ends: list[torch.Tensor], reentrant: bool
+    ) -> Any:
+        if not reentrant:
+            return torch.autograd.grad(source, ends, signal, retain_graph=True, allow_unused=True)
+        # A reentrant checkpoint runs only in a whole backward pass, which also fills parameters.
+        for end in ends:
+            end.retain_grad()
+        with _gradients_set_aside([*ends, *self._probe.model.parameters()]):
+            source.backward(signal, retain_graph=True)
+            return [end.grad for end in ends]

@@ -1,0 +1,109 @@
+"""One run of a step in which the allocations that the core picks fail."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from token_xray import _core
+from token_xray._support.options import Options
+from token_xray._trials.trial import Trial
+
+
+class Runaway(BaseException):
+    """No Exception, so that it passes through a retry loop that catches those."""
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
+    tensors = (t for t in tree_leaves(values) if isinstance(t, torch.Tensor))
+    storages = (t.untyped_storage() for t in tensors if t.layout == torch.strided)
+    return {id(storage): storage for storage in storages}
+
+
+class _Allocator(TorchDispatchMode):
+    """Python cannot replace the allocator, so each new storage that an operator returns stands for
+    one allocation. To fail it, the result is dropped."""
+
+    def __init__(self, injector: _core.Injector) -> None:
+        super().__init__()
+        self.injector = injector
+        self.live = 0
+        self.spared = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        __tracebackhide__ = True
+        result = func(*args, **(kwargs or {}))
+        if not self.spared and (refused := self._allocate(result, (args, kwargs))):
+            del result
+            raise torch.cuda.OutOfMemoryError(_core.injected_error_text(refused))
+        return result
+
+    def _allocate(self, result: Any, arguments: Any) -> int:
+        """The bytes of the allocation that fails, or 0."""
+        given = _storages(arguments)
+        for key, storage in _storages(result).items():
+            if key in given or not (size := storage.nbytes()):
+                continue
+            if self.injector.refuses(size, self.live, _in_backward()):
+                return size
+            self.live += size
+            weakref.finalize(storage, self._free, size).atexit = False  # type: ignore[misc]
+        return 0
+
+    def _free(self, size: int) -> None:
+        self.live -= size
+
+    @contextmanager
+    def sparing(self) -> Iterator[None]:
+        before, self.spared = self.spared, True
+        try:
+            yield
+        finally:
+            self.spared = before
+
+
+class FaultyTrial(Trial):
+    def __init__(
+        self, operation: str, layout: _core.Layout, options: Options, injector: _core.Injector
+    ) -> None:
+        super().__init__(operation, layout, options)
+        self._allocator = _Allocator(injector)
+
+    def run_with_faults(self, step: Callable[[Any, list[list[int]]], object]) -> None:
+        __tracebackhide__ = True
+
+        def body() -> None:
+            __tracebackhide__ = True
+            with self.probe.table.register_forward_pre_hook(self._begin_pass), self._allocator:
+                step(self.model, self.batch.sequences)
+
+        try:
+            self.run(body)
+        except Runaway:
+            raise RuntimeError(_core.runaway_error_text()) from None
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        with self._allocator.sparing():
+            super().before_update(optimizer)
+
+    def _begin_pass(self, module: Any, args: tuple[torch.Tensor, ...]) -> None:
+        # A checkpointed forward pass that runs again is part of the backward pass.
+        if not args or _in_backward():
+            return
+        injector = self._allocator.injector
+        injector.pause()
+        gradients = (p.grad for p in self.model.parameters() if p.grad is not None)
+        inherits = injector.recovering and any(gradient.any() for gradient in gradients)
+        ids = args[0].flatten().tolist()
+        if not injector.begin_pass(self.finder.find(ids), len(ids), inherits):
+            raise Runaway

@@ -1,0 +1,134 @@
+"""Measures a step that trains on prompts and completions."""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from token_xray import _core
+from token_xray._objectives.sample_batches import SampleBatch
+from token_xray._probes.llama import llama_probe
+from token_xray._ranks.launch import run_on_ranks
+from token_xray._results.report import Report
+from token_xray._support.options import Options, precision
+from token_xray._support.process_state import undisturbed
+from token_xray._trials.trial import Trial
+
+_OPERATION = "xray_samples"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One row. Rows of one `group` share their prompt, and are consecutive."""
+
+    prompt: list[int]
+    completion: list[int]
+    group: int
+    # For preferences, 1 if the row is chosen or desirable, and else 0.
+    reward: float
+    truncated: bool
+    # One per completion token, at the measurement's temperature.
+    old_log_probs: list[float]
+    reference_log_probs: list[float]
+
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt + self.completion
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The rows, and two frozen causal LMs that give the log-probabilities which each row holds."""
+
+    rows: list[Sample]
+    reference: Any
+    old_policy: Any
+
+
+Step = Callable[[Any, Samples], object]
+
+
+class SampleTrial(Trial):
+    """A trial whose report carries the weights that the batch's objective asks for.
+
+    `frozen` is the type of the reference and the old policy, if they are kept from autocast.
+    """
+
+    def __init__(
+        self,
+        operation: str,
+        batch: SampleBatch,
+        options: Options,
+        pad_id: int = _core.PAD_ID,
+        frozen: torch.dtype | None = None,
+    ) -> None:
+        layout = batch._core().layout(options.data(operation))
+        layout.pad_id = pad_id
+        super().__init__(operation, layout, options)
+        self._given, self._frozen = batch, frozen
+        self.study = self.study_with()
+
+    def study_with(self, **changed: Any) -> _core.Study:
+        """With other settings of the batch, which must leave its rows as they are."""
+        types = [self._frozen] if self._frozen else [self.options.stored, self.options.autocast]
+        coarsest = max(map(precision, filter(None, types)))
+        batch = self._given._core(**changed)
+        return _core.Study(batch, self.batch, self.planted, self.loss, coarsest)
+
+    def samples(self) -> Samples:
+        names = [field.name for field in fields(Sample)]
+        rows = [Sample(*(getattr(row, name) for name in names)) for row in self.study.samples]
+        with undisturbed():
+            frozen = [
+                llama_probe(planted, self._frozen or self.options.stored, self.options.device).model
+                for planted in (self.study.reference, self.study.old_policy)
+            ]
+        return Samples(rows, *(model.requires_grad_(False).eval() for model in frozen))
+
+    def judged(self, reading: _core.Reading, log_probs: _core.Precision | None = None) -> Report:
+        """`log_probs` is their type in the step, where that is finer than its coarsest."""
+        return Report(self.study.judge(reading, log_probs))
+
+
+def _run(trial: SampleTrial, step: Step) -> None:
+    __tracebackhide__ = True
+    samples = trial.samples()
+    trial.run(lambda: step(trial.model, samples))
+
+
+def _on_rank(step: Step, batch: SampleBatch, options: Options) -> str:
+    trial = SampleTrial(_OPERATION, batch, options)
+    trial.peers.supervised = True
+    _run(trial, step)
+    update = trial.result()
+    return trial.peers.part(update.reading, trial.batch, update.passes)
+
+
+def xray_samples(
+    step: Step, batch: SampleBatch, seed: int = 0, world: int | None = None, **options: Any
+) -> Report:
+    """Runs `step(model, samples)` on a batch of prompts and completions, and reads the weights.
+
+    The batch comes from `rollout_groups`, `preference_pairs`, `unpaired_preferences` or
+    `completions`. `samples` has `rows`, a `reference` and an `old_policy`. The report knows the
+    weights that the batch's objective asks for, so `report.assert_weights()` takes no argument.
+    With `world`, the step runs on that many new ranks, as in `xray_ddp`.
+    The options are those of `xray`, less the ones about prompts, BOS and EOS.
+    """
+    __tracebackhide__ = True
+    if not callable(step) or not isinstance(batch, SampleBatch):
+        raise TypeError(
+            f"{_OPERATION}: give a function of (model, samples), and a batch from rollout_groups, "
+            f"preference_pairs, unpaired_preferences or completions; these are a "
+            f"{type(step).__name__} and a {type(batch).__name__}."
+        )
+    trial = SampleTrial(_OPERATION, batch, Options.of(_OPERATION, seed=seed, **options))
+    if world is None:
+        _run(trial, step)
+        return trial.judged(trial.report()._core.reading())
+    work = functools.partial(_on_rank, step, batch, trial.options)
+    parts = run_on_ranks(_OPERATION, work, operator.index(world), trial.options.timeout)
+    return trial.judged(_core.merge_ranks(_OPERATION, parts).reading())

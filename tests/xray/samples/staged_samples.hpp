@@ -1,0 +1,43 @@
+// A batch of samples with its planted policies, on which a test can make up a reading.
+#pragma once
+
+#include "token_xray/presets.hpp"
+#include "xray/readout/readout.hpp"
+#include "xray/samples/sample_measurement.hpp"
+
+namespace xray::detail {
+
+struct Staged {
+  explicit Staged(const SampleBatch& samples, Precision type = Precision::float64,
+                  const TokenLoss& loss = {})
+      : batch(make_batch(samples.task()->layout({}))),
+        policy(plant(batch, {type, type})),
+        study(samples.task(), batch, policy, loss, type) {
+    rollouts.log_probs = target_log_probabilities(batch, policy, loss);
+    for (const Sample& row : study.samples()) {
+      rollouts.old_log_probs.push_back(row.old_log_probs);
+      rollouts.reference_log_probs.push_back(row.reference_log_probs);
+      rollouts.rewards.push_back(row.reward);
+      rollouts.truncated.push_back(row.truncated);
+      rollouts.group_sizes.resize(row.group + 1);
+      ++rollouts.group_sizes.back();
+    }
+  }
+
+  intended::Pairs pairs() const { return {rollouts.log_probs, rollouts.reference_log_probs}; }
+
+  Verdict verdict_on(const Weights& weights, const Split& split = {}) const {
+    Reading reading = blank_reading(batch);
+    reading.weights = weights;
+    reading.split = split;
+    const auto [report, intended] = study.judge(reading);
+    return check_weights(report, intended);
+  }
+
+  Batch batch;
+  Planted policy;
+  Study study;
+  intended::Rollouts rollouts;
+};
+
+}  // namespace xray::detail

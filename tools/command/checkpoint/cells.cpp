@@ -1,0 +1,91 @@
+#include "tools/command/checkpoint/cells.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "intended/require.hpp"
+#include "xray/tracing/layout.hpp"
+
+namespace xray::checkpoint {
+namespace {
+
+using namespace detail;
+
+constexpr std::string_view kSeparators = ";\t,|";
+constexpr size_t kMaxCells = kMaxTokens;
+
+std::string trimmed(std::string_view cell) {
+  const size_t first = cell.find_first_not_of(" \t");
+  if (first == std::string_view::npos) return "";
+  return std::string(cell.substr(first, cell.find_last_not_of(" \t") + 1 - first));
+}
+
+}  // namespace
+
+char separator_of(std::string_view table) {
+  std::string seen;
+  std::string above;
+  bool quoted = false;
+  size_t begin = 0;
+  for (size_t i = 0; i <= table.size(); ++i) {
+    const char c = i < table.size() ? table[i] : '\n';
+    if (c == '"') quoted = !quoted;
+    if (quoted) continue;
+    if (kSeparators.find(c) != std::string_view::npos && seen.find(c) == std::string::npos)
+      seen += c;
+    if (c != '\n') continue;
+    const std::string_view row = table.substr(begin, i - begin);
+    if (!seen.empty() && !row.starts_with("# ")) {
+      if (row.find_first_of("0123456789") != row.npos) {
+        if (seen.find_first_of(above) != seen.npos) {
+          std::erase_if(seen, [&](char mark) { return above.find(mark) == above.npos; });
+        }
+        return kSeparators[kSeparators.find_first_of(seen)];
+      }
+      above = seen;
+    }
+    seen.clear();
+    begin = i + 1;
+  }
+  return '\n';
+}
+
+std::vector<CellRow> split_cells(std::string_view table, char separator) {
+  std::vector<CellRow> rows;
+  CellRow row{1};
+  std::string cell;
+  size_t line = 1;
+  size_t cells = 0;
+  bool quoted = false;
+  bool begun = false;
+  for (size_t i = 0; i <= table.size(); ++i) {
+    if (!quoted && !begun && row.cells.empty() && table.substr(i).starts_with("# ")) {
+      i = std::min(table.find('\n', i), table.size());
+    }
+    const char c = i < table.size() ? table[i] : '\n';
+    line += c == '\n';
+    if (c == '"' && quoted && table.substr(i).starts_with("\"\"")) {
+      cell += table[i++];
+    } else if (c == '"' && (quoted || !begun)) {
+      quoted = !quoted;
+    } else if (quoted || (c != separator && c != '\n')) {
+      cell += c;
+      begun |= c != ' ';
+    } else {
+      if (++cells > kMaxCells) {
+        throw std::invalid_argument(
+            text("there are more than ", kMaxCells, " cells. Give the lengths of one batch."));
+      }
+      row.cells.push_back(trimmed(std::exchange(cell, "")));
+      begun = false;
+      if (c != '\n') continue;
+      while (!row.cells.empty() && row.cells.back().empty()) row.cells.pop_back();
+      if (!row.cells.empty()) rows.push_back(std::move(row));
+      row = {line};
+    }
+  }
+  require(!quoted, "line ", row.line, " opens a quote that is never closed.");
+  return rows;
+}
+
+}  // namespace xray::checkpoint

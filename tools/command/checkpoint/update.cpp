@@ -1,0 +1,124 @@
+#include "tools/command/checkpoint/update.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "intended/require.hpp"
+#include "tools/command/checkpoint/moves.hpp"
+#include "tools/command/checkpoint/tensors.hpp"
+#include "xray/support/format.hpp"
+
+namespace xray::checkpoint {
+namespace {
+
+using namespace detail;
+
+/// Roundings between a gradient and the saved weight: a product and a cast under SGD, and under
+/// Adam the moments, a root, a sum and a quotient as well.
+constexpr int kSgdRoundings = 2;
+constexpr int kAdamRoundings = 6;
+/// Adam's bias correction, worked out in float32, changes its rate by up to 1e-5.
+constexpr double kRateSlack = 3e-5;
+constexpr double kLargestTolerance = 0.1;
+
+/// The step that turns a linear move m into m / (1 + bend · |m|). Adam's bend is 1 / lr.
+struct Curve {
+  double bend = 0;
+  double moved(double linear) const { return linear / (1 + bend * std::abs(linear)); }
+  double linear(double moved) const { return moved / (1 - bend * std::abs(moved)); }
+};
+
+Cause other_optimizer() {
+  return {"other-optimizer",
+          "the weights moved neither as under SGD nor as under a first step of Adam with an eps "
+          "near 1e-8, or the saved values are damaged.",
+          "train with SGD or AdamW from a fresh optimizer state, for the measurement only."};
+}
+
+Cause not_as_declared(Optimizer found) {
+  const bool adam = found == Optimizer::adam;
+  return {"other-optimizer",
+          text("the weights moved as under ", adam ? "Adam, not SGD." : "SGD, not Adam."),
+          text("give --optimizer ", adam ? "adamw" : "sgd", ", or leave it out.")};
+}
+
+Cause too_coarse(Precision stored) {
+  return {"too-coarse", text("too little of the move survives in ", facts(stored).name, "."),
+          stored == Precision::float16 ? "train with a larger rate, such as 1, or save in float32."
+                                       : "train with SGD, or keep the weights in float32."};
+}
+
+}  // namespace
+
+Update undo_update(const Plan& plan, const Trained& trained, const Training& training) {
+  const Moves moves(plan, trained);
+  Update update{.no_reading = moves.trouble(), .head_moved = moves.head_moved()};
+  if (update.no_reading) return update;
+  const auto unread = [&](Cause why) {
+    update.no_reading = std::move(why);
+    return update;
+  };
+  update.stored = moves.stored_type();
+  const double roundoff = facts(update.stored).roundoff;
+  const double underflow = moves.underflow();
+  const double share = std::ldexp(1, -plan.fine_shift);
+
+  const auto [coarse, fine] = moves.largest();
+  const bool adam = std::abs(fine - share * coarse) > 4 * (roundoff * fine + underflow);
+  if (adam && fine == 0) return unread(other_optimizer());
+  const Curve curve{adam ? (1 / coarse - share / fine) / (1 - share) : 0};
+  update.optimizer = adam ? Optimizer::adam : Optimizer::sgd;
+  update.coarsest = std::max({update.stored, moves.computed_type(adam), training.coarsest});
+  const int roundings = adam ? kAdamRoundings : kSgdRoundings;
+
+  // Adam is read from the fine columns and SGD from the coarse ones; the others must agree.
+  const int vocab = plan.planted.vocab;
+  const double other_share = adam ? 1 / share : share;
+  double mean_size = 0;
+  update.summed.reserve(static_cast<size_t>(vocab) * vocab);
+  for (int a = 0; a < vocab; ++a) {
+    for (int b = 0; b < vocab; ++b) {
+      const double moved = moves.at(a, b, adam);
+      const double other = moves.at(a, b, !adam);
+      const double linear = curve.linear(moved);
+      const double slack = 4 * roundings * roundoff * std::abs(other) + 2 * underflow;
+      const double lost = adam ? 2 * underflow : 0;
+      if (!(curve.bend * std::abs(moved) < 1 &&
+            other >= curve.moved((linear - lost) * other_share) - slack &&
+            other <= curve.moved((linear + lost) * other_share) + slack)) {
+        return unread(other_optimizer());
+      }
+      update.summed.push_back(linear);
+      mean_size += std::abs(linear);
+    }
+  }
+  if (training.optimizer.value_or(update.optimizer) != update.optimizer) {
+    return unread(not_as_declared(update.optimizer));
+  }
+
+  // A token's logit gradient adds up to about twice its weight in size.
+  mean_size /= 2 * moves.targets();
+  const double steepness = 1 / (1 - curve.bend * fine);
+  const double lost = steepness * (roundings * roundoff + 2 * underflow / mean_size);
+  // A type's tolerance is twice its worst error, so half of it is free for this.
+  const double usual = facts(update.coarsest).tolerance;
+  update.tolerance = std::max(usual, usual / 2 + lost);
+  if (!(update.tolerance <= kLargestTolerance)) return unread(too_coarse(update.stored));
+
+  if (!training.rate) {
+    update.scale_unknown = "no --lr was given";
+  } else if (adam && std::abs(curve.bend - 1 / *training.rate) * coarse >
+                         std::max(kRateSlack, roundings * roundoff)) {
+    update.scale_unknown =
+        text("Adam moved the weights at a rate of ", rounded(1 / curve.bend, 5), ", not ",
+             *training.rate, ", as under a schedule or without bias correction");
+  }
+  const double per_move = update.scale_unknown.empty()
+                              ? (adam ? training.eps / share : 1) / (*training.rate * kCoarseShare)
+                              : 1 / (mean_size * moves.targets());
+  for (double& value : update.summed) value *= -per_move;
+  update.underflow = underflow * per_move;
+  return update;
+}
+
+}  // namespace xray::checkpoint

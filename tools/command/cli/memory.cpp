@@ -1,0 +1,142 @@
+// token-xray memory: what each way of saving memory saves, beside the weights that it gives.
+#include <algorithm>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/read.hpp>
+#include <boost/process/v2/popen.hpp>
+#include <iomanip>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "intended/require.hpp"
+#include "token_xray/sequences.hpp"
+#include "tools/command/cli/command.hpp"
+#include "tools/command/cli_torch/memory_variants.hpp"
+#include "xray/support/byte_text.hpp"
+#include "xray/support/format.hpp"
+#include "xray/verdict/message.hpp"
+
+namespace xray::cli {
+namespace {
+
+using detail::require;
+using detail::text;
+using Json = nlohmann::ordered_json;
+
+constexpr int kMaxTokens = 16'384;
+
+struct {
+  std::optional<std::string> variant;
+  std::optional<int> rows;
+  std::optional<int> length;
+  std::optional<int> microbatches;
+  bool json = false;
+} given;
+
+Workload workload() {
+  const Workload asked{given.rows.value_or(2), given.length.value_or(8),
+                       given.microbatches.value_or(1)};
+  require(asked.rows >= 1, "memory: --rows must be at least 1, but is ", asked.rows, ".");
+  require(asked.length >= 2, "memory: --length must be at least 2, but is ", asked.length, ".");
+  require(asked.rows <= kMaxTokens / asked.length, "memory: an update holds at most ", kMaxTokens,
+          " tokens, but --rows and --length give ", int64_t{asked.rows} * asked.length, ".");
+  const int most = std::min<int>(asked.rows, default_lengths().values().size());
+  require(asked.microbatches >= 1 && asked.microbatches <= most,
+          "memory: --microbatches must be from 1 to ", most, " with ",
+          detail::counted(asked.rows, "row"), ", but is ", asked.microbatches, ".");
+  return asked;
+}
+
+/// A caching allocator remembers earlier work, so no two variants share a process.
+Json in_own_process(const std::string& variant, const Workload& asked) {
+  boost::asio::io_context context;
+  boost::process::v2::popen child(
+      context, "/proc/self/exe",
+      std::vector<std::string>{"memory", "--json", "--variant", variant, "--rows", text(asked.rows),
+                               "--length", text(asked.length), "--microbatches",
+                               text(asked.microbatches)});
+  std::string output;
+  boost::system::error_code end_of_output;
+  boost::asio::read(child, boost::asio::dynamic_buffer(output), end_of_output);
+  const int status = child.wait();
+  Json line = Json::parse(output, nullptr, false);
+  if (line.is_object()) return line;
+  throw std::runtime_error(
+      text("memory: the process for ", variant, " ended with status ", status, " and no result."));
+}
+
+void print_table(const std::vector<Json>& lines) {
+  const auto row = [&](const std::string& label, const auto& cell) {
+    std::cout << std::left << std::setw(17) << label << std::right;
+    for (const Json& line : lines) std::cout << std::setw(20) << cell(line);
+    std::cout << '\n';
+  };
+  const Json& first = lines.front();
+  std::cout << "A LLaMA of " << first["parameters"] << " parameters under AdamW, on "
+            << first["device"].get<std::string>() << ": " << first["rows"] << " x "
+            << first["length"] << " tokens, micro-batches: " << first["microbatches"]
+            << ".\nIn brackets: bytes per parameter.\n\n";
+  row("", [](const Json& line) { return line["variant"].get<std::string>(); });
+  for (const auto& part : first["bytes"].items()) {
+    row(part.key() == "optimizer" ? "optimizer state" : part.key(), [&](const Json& line) {
+      return text(detail::byte_text(line["bytes"][part.key()]), " (", std::fixed,
+                  std::setprecision(2), line["bytesPerParameter"][part.key()].get<double>(), ")");
+    });
+  }
+  row("allocations/step",
+      [](const Json& line) { return line["allocationsPerStep"].get<double>(); });
+  const Json statistics = first.value("accelerator", Json::object());
+  for (const auto& part : statistics.items()) {
+    row(part.key(), [&](const Json& line) {
+      const int64_t value = line["accelerator"][part.key()];
+      return part.key() == "retries" ? text(value) : detail::byte_text(value);
+    });
+  }
+  row("token mean", [](const Json& line) { return line["verdict"].get<std::string>(); });
+  for (const Json& line : lines) {
+    std::vector<Cause> causes;
+    for (const Json& cause : line["causes"]) {
+      causes.push_back({cause["id"], cause["text"], cause["fix"]});
+    }
+    if (causes.empty()) continue;
+    std::cout << '\n' << line["variant"].get<std::string>() << '\n' << detail::cause_lines(causes);
+  }
+}
+
+ExitStatus memory() {
+  const Workload asked = workload();
+  const std::vector<std::string> variants = memory_variants();
+  std::vector<Json> lines;
+  if (given.variant) {
+    std::string names;
+    for (const std::string& name : variants) names += (names.empty() ? "" : ", ") + name;
+    require(std::ranges::count(variants, *given.variant) == 1, "memory: --variant is one of ",
+            names, ", not '", *given.variant, "'.");
+    lines.push_back(Json::parse(measure_variant(*given.variant, asked)));
+  } else {
+    for (const std::string& variant : variants) lines.push_back(in_own_process(variant, asked));
+  }
+
+  if (!given.json) print_table(lines);
+  ExitStatus status = kAsExpected;
+  for (const Json& line : lines) {
+    if (given.json) std::cout << line << '\n';
+    if (line["verdict"] != "pass") {
+      status = std::max(status, line["verdict"] == "fail" ? kFinding : kBadInput);
+    }
+  }
+  return status;
+}
+
+const Register registered(
+    70, {"memory",
+         "Print bytes per parameter for four ways to train, each beside its weight verdict",
+         {{"--json", "Print one line of JSON for each variant", &given.json},
+          {"--variant", "Only float32-adamw, bf16-autocast, bf16-weights or gradient-release",
+           &given.variant},
+          {"--rows", "Sequences in an update (default 2)", &given.rows},
+          {"--length", "Tokens in each sequence (default 8)", &given.length},
+          {"--microbatches", "Backward passes in an update (default 1)", &given.microbatches}},
+         memory});
+
+}  // namespace
+}  // namespace xray::cli

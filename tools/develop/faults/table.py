@@ -1,0 +1,89 @@
+"""Prints docs/faults.md, from a run of the scenarios that reproduce each public report."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import tomllib
+
+HERE = Path(__file__).resolve().parent
+# These say that something is wrong, but not what.
+NAMELESS = {"unknown", "unexplained", "common-scale"}
+Panel = dict[str, Any]
+
+PAGE = """# Publicly reported faults
+
+Of {rows} faults reported in public, **{detected} are detected and {named} get their cause named**.
+{real} of them are shown in an unmodified library, which is not always the one in the report. The
+others are emulations: small loops with the reported mechanism, written from a summary of the
+report. They say nothing about that library as it is today.
+
+A fault is detected if every scenario for it fails with the reading that its equation gives. It is
+named if the [cause](symptoms.md) is more than "no known fault fits" or "a common factor".
+`token-xray report --only SCENARIO` shows a scenario's message; a real one needs `--python`.
+
+| row | report | fault | run on | scenario | detected | cause |
+|---|---|---|---|---|---|---|
+{table}
+
+`tools/dev exec python tools/develop/faults/table.py` prints this page, and a test keeps the two equal."""
+
+
+def panels(*options: str) -> list[Panel]:
+    done = subprocess.run(["token-xray", "report", "--json", *options], stdout=subprocess.PIPE)
+    export = json.loads(done.stdout)
+    return export["aggregation"]["panels"] + export["leak"]["panels"]
+
+
+def real_panel(scenario: str, releases: list[str]) -> Panel:
+    python = sys.executable
+    if releases:
+        python = subprocess.check_output(
+            [HERE.parent / "side-python", *releases], text=True
+        ).strip()
+    (panel,) = panels("--only", scenario, "--python", python)
+    return panel
+
+
+def run_on(panel: Panel) -> str:
+    if panel["kind"] != "real":
+        return "emulation"
+    library = "trl" if "trl" in panel["versions"] else "transformers"
+    if panel["id"].startswith("accelerate-"):
+        library = "accelerate"
+    return f"{library} {panel['versions'][library]}"
+
+
+def link(url: str) -> str:
+    *_, project, _, number = url.split("/")
+    return f"[{project} {number}]({url})"
+
+
+def main() -> None:
+    reports = tomllib.loads((HERE / "reports.toml").read_text())
+    emulations = panels()
+    lines, totals = [], dict.fromkeys(["detected", "named", "real"], 0)
+    for row, report in reports.items():
+        runs = [real_panel(report["real"], report.get("releases", []))] if "real" in report else []
+        runs += [panel for panel in emulations if int(row) in panel.get("faults", [])]
+        detected = bool(runs) and all(
+            p["verdict"] == "fail" and not p.get("surprise") for p in runs
+        )
+        named = detected and all(p["causes"][0]["id"] not in NAMELESS for p in runs)
+        totals["detected"] += detected
+        totals["named"] += named
+        totals["real"] += detected and runs[0]["kind"] == "real"
+        cells = [row, link(report["url"]), report["fault"]]
+        cells += [run_on(runs[0]), f"`{runs[0]['id']}`"] if runs else ["", "none"]
+        cells += [
+            "yes" if detected else "**no**",
+            f"`{runs[0]['causes'][0]['id']}`" if named else "**not named**",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    print(PAGE.format(rows=len(reports), table="\n".join(lines), **totals))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+// The sequences of a leak check, and how to find them again in whatever a step makes of them.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "xray/tracing/layout.hpp"
+
+namespace xray::detail {
+
+inline constexpr int kMaxLeakSequences = 4096;
+inline constexpr int kMaxMappedTokens = 1024;
+/// Up to this many tokens, each has an id of its own and is tested against its future.
+inline constexpr int kSmallLeakBatch = 256;
+inline constexpr int kNobody = -1;
+/// A floating mask hides a key by adding less than this to its score.
+inline constexpr double kHiddenScore = -1000;
+
+/// See xray::LeakOptions for the fields without a comment.
+struct LeakRequest {
+  std::vector<int64_t> lengths;
+  bool documents_attend = false;
+  std::vector<std::vector<int64_t>> attending_groups;
+  bool token_map = false;
+  bool adds_bos = false;
+  bool ends_with_eos = false;
+  int64_t bos_id = kBosId;
+  int64_t eos_id = kEosId;
+  /// Ids below this are left to the user.
+  int reserved = kReservedIds;
+  /// As in Layout: per token, kTracer or the reserved id that must stand there. Empty: all tracers.
+  std::vector<int32_t> slots{};
+  /// The size of a vocabulary that cannot grow, or 0.
+  int64_t fixed_vocab = 0;
+  /// The step closes each sequence with eos_id. It matters only where that is the pad id.
+  bool adds_eos = false;
+  int64_t pad_id = kPadId;
+};
+
+/// What a forward pass was told about its rows. A vector is empty if the model got no such input,
+/// and otherwise has one value per place, row after row.
+struct Marks {
+  /// False for a model whose inputs cannot be observed.
+  bool seen = false;
+  /// From a padding mask: non-zero at real tokens.
+  std::vector<int64_t> real;
+  /// From a mask of queries by keys: the first column that each query may see.
+  std::vector<int64_t> first_key;
+  std::vector<int64_t> positions;
+  /// Not per place: where each document starts.
+  std::vector<int64_t> cumulative_lengths;
+  bool cache = false;
+  /// The kinds of layer that mix tokens. `stateful` is a convolution or a recurrence.
+  bool attention = true;
+  bool stateful = false;
+};
+
+/// The input of one forward pass. A place is row · length + column.
+struct Rows {
+  int length = 0;
+  std::vector<int64_t> ids;
+  Marks marks;
+  /// Per place: the sequence that it belongs to, or kNobody for padding.
+  std::vector<int> owner;
+  /// The id that stood before every sequence and so was taken for a BOS, or kNobody.
+  int64_t inferred_bos = kNobody;
+
+  int size() const { return static_cast<int>(ids.size()); }
+};
+
+/// Each sequence has a few ids that no other has.
+class LeakBatch {
+ public:
+  /// Checks the request, naming `operation` in any error.
+  LeakBatch(std::string_view operation, LeakRequest request);
+
+  const Sequences& sequences() const { return sequences_; }
+  int size() const { return static_cast<int>(sequences_.size()); }
+  int tokens() const { return token_starts_.back(); }
+  int vocab() const { return vocab_; }
+  bool maps_tokens() const { return request_.token_map; }
+  bool checks_across() const { return !request_.documents_attend; }
+  bool is_small() const { return tokens() <= kSmallLeakBatch || maps_tokens(); }
+
+  /// Whether `reader` is meant to see `source` where that comes before it.
+  bool may_attend(int reader, int source) const;
+
+  /// The sequence that has this id, or kNobody.
+  int sequence_of(int64_t id) const;
+
+  /// Fills in `owner` and `inferred_bos`. A special token is part of a sequence if it was given
+  /// so, or if the step put it right before or after. Any other is padding.
+  void assign_owners(Rows& rows) const;
+
+  /// In a small batch: the token at a place, counted over all sequences. kNobody for a token that
+  /// the step added.
+  int token_at(const Rows& rows, int place) const;
+
+ private:
+  void assign_groups(std::string_view operation);
+  void assign_ids(std::string_view operation);
+  bool is_special(const Rows& rows, int place) const;
+  /// Whether a sequence's first tracer id stands at this place.
+  bool opens(const Rows& rows, int place) const;
+  /// Marks the tokens that were given with the tracer at `place`, in one direction.
+  void claim_given(Rows& rows, int place, int step) const;
+
+  LeakRequest request_;
+  Sequences sequences_;
+  std::vector<int> token_starts_{0};
+  std::vector<int> group_;
+  /// Per id: its sequence, and where it first stands in that.
+  struct Home {
+    int sequence = kNobody;
+    int index = 0;
+  };
+  std::vector<Home> homes_;
+  /// Per reserved id: whether some sequence holds it.
+  std::vector<bool> given_;
+  int vocab_ = 0;
+};
+
+}  // namespace xray::detail

@@ -1,0 +1,81 @@
+// Names the likely cause of a leak, from where it lands and from what the model was told.
+#pragma once
+
+#include <map>
+#include <span>
+#include <vector>
+
+#include "token_xray/verdict.hpp"
+#include "xray/leaks/leak_batch.hpp"
+
+namespace xray::detail {
+
+class LeakEvidence {
+ public:
+  /// The loss of `reader` reached another sequence at `place`. `in_row` is the reader's own places
+  /// in that row.
+  void note_crossing(const Rows& rows, int reader, std::span<const int> in_row, int place);
+  void note_carried(int reader, int source);
+  void note_padding(const Rows& rows, int place, int reader);
+  /// A loss reached `ahead` later tokens, of the `room` that there were.
+  void note_future(int reader, int ahead, int room);
+
+  /// The likeliest first.
+  std::vector<Cause> causes() const;
+  /// Whether every leak is one that a kernel which reads the marks by itself would not have.
+  bool depends_on_kernel() const;
+  int reach() const { return back_.reached; }
+
+ private:
+  /// In the order in which they are named.
+  enum class Fault {
+    future,
+    across_rows,
+    carried,
+    unmarked,
+    mask_overrides,
+    cache_overrides,
+    mask_crosses,
+    off_by_one,
+    stateful_layer,
+    marks_ignored,
+    unseen_marks,
+    later_document,
+    unmasked_padding,
+    padding_marked_real,
+    padding_mask_ignored,
+    unseen_padding,
+  };
+  /// The first leak that showed a fault. For padding, `source` is its id.
+  struct Example {
+    int reader;
+    int64_t source;
+  };
+  struct Extent {
+    int reached = 0;
+    int room = 0;
+    bool is_limited() const { return reached < room; }
+  };
+
+  static Fault boundary_fault(const Rows& rows, std::span<const int> in_row, int room);
+  Cause cause_of(Fault fault, const Example& example) const;
+
+  std::map<Fault, Example> faults_;
+  Extent back_;
+  Extent ahead_;
+  /// The boundary that was looked at last, since a sequence's hits come together.
+  std::pair<const Rows*, int> examined_{};
+};
+
+namespace leak_trouble {
+
+// Reasons for no reading, besides those of troubles.hpp.
+Cause no_signal();
+Cause one_sender(int sequence);
+Cause cut_off(int sequence);
+Cause untraced();
+Cause unsteady();
+Cause kernel_replaced(const std::string& kernel, const Cause& found);
+
+}  // namespace leak_trouble
+}  // namespace xray::detail

@@ -1,0 +1,146 @@
+#include "xray/leaks/leak_recorder.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "intended/require.hpp"
+
+namespace xray::detail {
+
+LeakRecorder::LeakRecorder(std::string_view operation, LeakRequest request)
+    : batch_(operation, std::move(request)), tally_(batch_) {}
+
+int LeakRecorder::embedded(std::vector<int64_t> ids, int length) {
+  require(length > 0 && ids.size() % length == 0, "embedded ids must be whole rows");
+  batch_.assign_owners(forwards_.emplace_back(Rows{length, std::move(ids)}));
+  return static_cast<int>(forwards_.size()) - 1;
+}
+
+void LeakRecorder::mark(int forward, Marks marks) {
+  Rows& rows = forwards_.at(forward);
+  for (std::vector<int64_t>* values : {&marks.real, &marks.first_key, &marks.positions}) {
+    if (values->size() != rows.ids.size()) values->clear();
+  }
+  rows.marks = std::move(marks);
+  batch_.assign_owners(rows);
+}
+
+void LeakRecorder::backward(int forward, const std::vector<double>& signal, const GatedPass& pass) {
+  if (spoiled_) return;
+  if (forward == kNobody || signal.size() != forwards_.at(forward).ids.size()) {
+    spoiled_ = leak_trouble::untraced();
+    return;
+  }
+  inspect(forwards_[forward]);
+  try {
+    search_leaks(batch_, forwards_, forward, signal, pass, tally_);
+  } catch (const Spoiled& spoiled) {
+    spoiled_ = spoiled.cause;
+  }
+}
+
+void LeakRecorder::inspect(const Rows& rows) {
+  if (rows.inferred_bos != kNobody) inferred_bos_.insert(rows.inferred_bos);
+  const Marks& marks = rows.marks;
+  for (int row = 0; row < rows.size(); row += rows.length) {
+    int first = kNobody;
+    for (int place = row; place < row + rows.length; ++place) {
+      const int owner = rows.owner[place];
+      padded_ |= owner == kNobody;
+      if (owner == kNobody || (place > row && rows.owner[place - 1] == owner)) continue;
+      if (first == kNobody) first = place;
+      if (owner == rows.owner[first]) continue;
+      packed_ = true;
+      if (!marks.seen || !marks.attention || batch_.may_attend(owner, rows.owner[first])) continue;
+      // Some models count from an offset, which the row's first sequence shows.
+      const bool restarts =
+          marks.positions.empty()
+              ? std::ranges::binary_search(marks.cumulative_lengths, place)
+              : marks.positions[place] == 0 || marks.positions[place] == marks.positions[first];
+      if (!restarts) unrestarted_.insert(owner);
+    }
+  }
+}
+
+std::vector<std::string> LeakRecorder::blind_spots() const {
+  std::vector<std::string> spots = blind_spots_;
+  if (!replaced_kernel_.empty()) {
+    spots.push_back(text("faults of ", replaced_kernel_, ", which a plain kernel replaced"));
+  }
+  std::vector<int> silent;
+  for (int i = 0; i < batch_.size(); ++i) {
+    if (tally_.own[i] == 0) silent.push_back(i);
+  }
+  if (!silent.empty()) {
+    spots.push_back(text("leaks from ", sequences_named(silent), ", which sent no gradient"));
+  }
+  if (!packed_) spots.emplace_back("faults of packing, since no row held two sequences");
+  if (!padded_) spots.emplace_back("faults of padding, since no row held any");
+  for (const int64_t id : inferred_bos_) {
+    spots.push_back(text("one attended pad of id ", id,
+                         ", which stood before every sequence of a pass and was taken for a BOS"));
+  }
+  if (!tally_.cut_everywhere) {
+    spots.push_back(text("a look-ahead at a few tokens only, since a batch of over ",
+                         kSmallLeakBatch, " tokens is tested at a sample of them"));
+  }
+  return spots;
+}
+
+LeakReport LeakRecorder::finish(const std::map<std::string, std::string>& versions) const {
+  const int count = batch_.size();
+  auto reading = std::make_shared<LeakReading>();
+  for (const auto& ids : batch_.sequences()) {
+    reading->lengths.push_back(static_cast<int>(ids.size()));
+  }
+  reading->causes = tally_.evidence.causes();
+
+  std::optional<Cause> trouble = spoiled_;
+  const auto sent = [](double own) { return own > 0; };
+  const auto senders = std::ranges::count_if(tally_.own, sent);
+  if (!trouble && senders == 0) trouble = leak_trouble::no_signal();
+  if (!trouble && senders == 1 && batch_.checks_across() && reading->causes.empty()) {
+    const auto sender = std::ranges::find_if(tally_.own, sent) - tally_.own.begin();
+    trouble = leak_trouble::one_sender(static_cast<int>(sender));
+  }
+  if (!trouble && !replaced_kernel_.empty() && tally_.evidence.depends_on_kernel()) {
+    trouble = leak_trouble::kernel_replaced(replaced_kernel_, reading->causes.front());
+  }
+  if (trouble) {
+    *reading = no_leak_reading(reading->lengths, {*trouble});
+    reading->notes = notes_;
+    reading->versions = versions;
+    return LeakReport(reading);
+  }
+
+  const auto relative = [](double sum, double own) {
+    return own > 0 ? std::sqrt(sum) / std::sqrt(own) : 0;
+  };
+  reading->read = true;
+  reading->matrix.assign(count, std::vector<double>(count));
+  reading->declared.resize(count);
+  for (int i = 0; i < count; ++i) {
+    reading->matrix[i][i] = sent(tally_.own[i]) ? 1 : 0;
+    for (const auto& [j, cell] : tally_.others[i]) {
+      reading->matrix[i][j] = relative(cell.sum, tally_.own[i]);
+      if (cell.declared) reading->declared[i].push_back(j);
+    }
+    reading->padding.push_back(relative(tally_.padding[i], tally_.own[i]));
+  }
+  reading->future = tally_.future;
+  reading->token_map = tally_.token_map;
+  for (size_t t = 0; t < tally_.token_map.size(); ++t) {
+    for (double& cell : reading->token_map[t]) cell = relative(cell, tally_.token_map[t][t]);
+  }
+  reading->reach = tally_.evidence.reach();
+  reading->unrestarted.assign(unrestarted_.begin(), unrestarted_.end());
+  for (const auto& [forward, passes] : tally_.passes) {
+    reading->passes = std::max(reading->passes, passes);
+  }
+  if (reading->causes.empty()) reading->blind_spots = blind_spots();
+  reading->notes = notes_;
+  reading->versions = versions;
+  return LeakReport(reading);
+}
+
+}  // namespace xray::detail

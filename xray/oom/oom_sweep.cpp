@@ -1,0 +1,312 @@
+#include "xray/oom/oom_sweep.hpp"
+
+#include <algorithm>
+#include <array>
+#include <ostream>
+
+#include "xray/oom/oom_causes.hpp"
+#include "xray/report/reading.hpp"
+#include "xray/support/byte_text.hpp"
+#include "xray/verdict/message.hpp"
+
+namespace xray {
+namespace detail {
+namespace {
+
+using Kind = OomFault::Kind;
+
+/// Each cap is this share of the one before. Forty of them reach 0.01% of the peak.
+constexpr double kCapRatio = 0.8;
+constexpr int kMaxCaps = 40;
+
+std::string headline(const OomFault& fault, Outcome outcome) {
+  if (fault.kind == Kind::none) return "The step does not pass even without a fault.\n";
+  return text(outcome == Outcome::fail ? "The step first breaks" : "There is no reading", " when ",
+              fault.description, ".\n");
+}
+
+/// The pass that makes this allocation.
+size_t pass_of(const FaultLog& log, int64_t allocation) {
+  return std::ranges::upper_bound(log.passes, allocation, {}, &SweptPass::first_allocation) -
+         log.passes.begin() - 1;
+}
+
+bool in_backward(const FaultLog& log, int64_t allocation) {
+  const int64_t first = log.passes[pass_of(log, allocation)].first_in_backward;
+  return first > 0 && allocation >= first;
+}
+
+/// The report as if the attempts that failed had not been seen, so that a diagnosis which goes by
+/// the split is given the micro-batches that count.
+Report without_failed_attempts(const Report& report, const FaultLog& clean, const FaultLog& log) {
+  if (report.split().size() != 1) return report;
+  size_t missing = 0;
+  for (const SweptPass& pass : clean.passes) missing += pass.sequences.size();
+  Reading reading = report.reading();
+  reading.split = Split(1);
+  reading.pass_positions.clear();
+  for (auto pass = log.passes.rbegin(); pass != log.passes.rend() && missing > 0; ++pass) {
+    if (pass->failed) continue;
+    missing -= std::min(missing, pass->sequences.size());
+    reading.split[0].insert(reading.split[0].begin(), pass->sequences);
+    reading.pass_positions.insert(reading.pass_positions.begin(),
+                                  static_cast<int>(pass->positions));
+  }
+  if (reading.split[0].empty()) reading.split.clear();
+  return make_report(std::move(reading));
+}
+
+class Sweep {
+ public:
+  Sweep(std::string_view operation, const OomOptions& options, int world, const RunUnderFault& run)
+      : operation_(operation), options_(options), world_(world), run_(run) {}
+
+  OomReport finish() {
+    for (int rank = 0; rank < world_; ++rank) {
+      if (!run_clean(rank) || !fail_allocations() || !lower_caps()) return result_;
+    }
+    require(result_.recovered + result_.gave_up > 0, operation_,
+            ": no fault fired, so nothing was tested. ",
+            world_ > 1 ? "Some rank needs a micro-batch of two or more sequences."
+                       : "The step must call the model in the same way on every run.");
+    conclude();
+    return result_;
+  }
+
+ private:
+  /// What a run came to. A run that breaks has filled in the result.
+  enum class End { recovered, gave_up, no_fault, broke };
+
+  bool run_clean(int rank) {
+    plan_ = {.fault = {.rank = rank, .description = "no fault"}};
+    const FaultRun run = run_(plan_);
+    clean_ = run.log;
+    require(clean_.allocations > 0 || world_ > 1, operation_,
+            ": no fault fired, so nothing was tested: no forward pass of the step allocated "
+            "anything. The step must call the model that it is given, in the calling thread.");
+    require(clean_.allocations / options_.stride <= kMaxFailedAllocations, operation_,
+            ": a sweep fails at most ", kMaxFailedAllocations, " allocations, but the step makes ",
+            clean_.allocations, ". Use fewer sequences, or a stride.");
+    const Report& report = *run.report;
+    result_.report = report;
+    result_.intended = options_.intended ? *options_.intended : token_mean_objective(report);
+    const Verdict verdict = check_weights(report, *result_.intended);
+    if (!verdict.passed()) {
+      stop(report, verdict);
+      return false;
+    }
+    if (rank == 0) unseen_ = verdict.blind_spots;
+    const auto sequences = static_cast<int64_t>(report.lengths().size());
+    plan_.max_faults = options_.max_retries + 2 * sequences;
+    plan_.max_passes = 20 * (std::ssize(clean_.passes) + sequences);
+    plan_.longest = std::ranges::max(report.reading().seen_lengths);
+    plan_.spares_smallest = world_ > 1;
+    return true;
+  }
+
+  bool fail_allocations() {
+    // By direction: whether the step ever recovered, and its first refusal to.
+    std::array<bool, 2> recovers{};
+    std::array<std::optional<std::pair<OomFault, Cause>>, 2> refusal;
+    for (int64_t n = 1; n <= clean_.allocations;
+         n += std::min(options_.stride, clean_.allocations)) {
+      const size_t pass = pass_of(clean_, n);
+      const bool backward = in_backward(clean_, n);
+      aim(Kind::allocation, n,
+          text("allocation ", n, " of ", clean_.allocations, " fails, in the ",
+               backward ? "backward" : "forward", " pass of micro-batch ", pass + 1));
+      if (plan_.spares_smallest && plan_.is_smallest(clean_.passes[pass])) continue;
+      const FaultRun run = run_(plan_);
+      const End end = judge(run);
+      if (end == End::broke) return false;
+      if (end == End::no_fault) ++missed_;
+      if (end == End::recovered) {
+        recovers[backward] = true;
+        ++recovered_in_[backward];
+      }
+      if (end == End::gave_up && !refusal[backward]) {
+        refusal[backward] = {plan_.fault, oom::not_recovered(run.log, run.error)};
+      }
+    }
+    // Giving up at one sequence is right, but a step that always does so has no recovery to test.
+    for (const int backward : {0, 1}) {
+      if (recovers[backward] || !refusal[backward]) continue;
+      plan_.fault = refusal[backward]->first;
+      stop(Outcome::fail, {refusal[backward]->second});
+      return false;
+    }
+    return true;
+  }
+
+  bool lower_caps() {
+    auto cap = static_cast<double>(clean_.peak - 1);
+    for (int i = 0; options_.byte_caps && clean_.peak > 0 && i < kMaxCaps; ++i, cap *= kCapRatio) {
+      aim(Kind::byte_cap, static_cast<int64_t>(cap),
+          text("memory is capped at ", byte_text(cap), ", of the ", byte_text(clean_.peak),
+               " that the step takes"));
+      const FaultRun run = run_(plan_);
+      const End end = judge(run);
+      if (end == End::broke) return false;
+      if (end == End::recovered) ++caps_;
+      const auto at_floor = [&](const SweptPass& pass) {
+        return pass.failed || plan_.is_smallest(pass);
+      };
+      if (end == End::gave_up) break;
+      if (plan_.spares_smallest && std::ranges::all_of(run.log.passes, at_floor)) break;
+    }
+    return true;
+  }
+
+  void aim(Kind kind, int64_t value, const std::string& what) {
+    const int rank = plan_.fault.rank;
+    plan_.fault = {kind, value, rank, world_ > 1 ? text(what, ", on rank ", rank) : what};
+  }
+
+  End judge(const FaultRun& run) {
+    const FaultLog& log = run.log;
+    if (log.endless) return stop(Outcome::fail, {oom::endless_retry(log, plan_)});
+    if (run.report) {
+      const Report report = without_failed_attempts(*run.report, clean_, log);
+      result_.report = report;
+      Verdict verdict = check_weights(report, *result_.intended);
+      if (!verdict.passed()) {
+        const std::string plain = verdict.causes.front().id;
+        verdict.causes = oom::diagnose(clean_, log, report, result_.intended->weights, verdict);
+        // A gradient that is missing only after a fault is a finding, and no lack of a reading.
+        if (verdict.causes.front().id != plain) verdict.outcome = Outcome::fail;
+        return stop(report, verdict);
+      }
+      std::erase_if(unseen_, [&](const std::string& spot) {
+        return std::ranges::count(verdict.blind_spots, spot) == 0;
+      });
+    }
+    if (log.passes.empty() ||
+        log.passes.front().sequences.size() != clean_.passes.front().sequences.size()) {
+      return stop(Outcome::no_reading, {oom::keeps_state()});
+    }
+    if (log.faults == 0) return End::no_fault;
+    if (run.report) {
+      ++result_.recovered;
+      return End::recovered;
+    }
+    if (!log.passes.back().failed || !plan_.is_smallest(log.passes.back())) {
+      return stop(Outcome::fail, {oom::not_recovered(log, run.error)});
+    }
+    ++result_.gave_up;
+    return End::gave_up;
+  }
+
+  End stop(Outcome outcome, const std::vector<Cause>& causes) {
+    result_.outcome = outcome;
+    result_.causes = causes;
+    result_.first_break = plan_.fault;
+    result_.message = broken_sweep(plan_.fault, causes, "", outcome).message;
+    return End::broke;
+  }
+
+  End stop(const Report& report, const Verdict& verdict) {
+    stop(verdict.outcome, verdict.causes);
+    if (!report.reading().no_reading) {
+      result_.message = headline(plan_.fault, verdict.outcome) +
+                        verdict_message(report.reading(), *result_.intended, verdict);
+    }
+    return End::broke;
+  }
+
+  void conclude() {
+    auto& spots = result_.blind_spots;
+    spots = {"faults outside forward and backward, such as in the optimizer"};
+    if (options_.stride > 1)
+      spots.push_back(text("all but one in ", options_.stride, " allocations"));
+    if (missed_ > 0) spots.push_back(text(missed_, " allocations that later runs did not make"));
+    if (recovered_in_[1] == 0) spots.emplace_back("a single fault in a backward pass");
+    if (caps_ == 0) spots.emplace_back("recovery from a shortage that lasts");
+    if (world_ > 1) spots.emplace_back("faults in a micro-batch that cannot be made smaller");
+    spots.insert(spots.end(), unseen_.begin(), unseen_.end());
+
+    result_.outcome = Outcome::pass;
+    result_.message =
+        text("The weights were as intended after ", recovered_in_[0], " faults in forward passes, ",
+             recovered_in_[1], " in backward passes and ", caps_, " byte caps.");
+    if (result_.gave_up > 0) {
+      result_.message +=
+          text("\nRuns that gave up, with an error, at a single sequence: ", result_.gave_up, ".");
+    }
+    for (const std::string& spot : spots) result_.message += "\nBlind to: " + spot;
+  }
+
+  std::string_view operation_;
+  const OomOptions& options_;
+  int world_;
+  const RunUnderFault& run_;
+
+  FaultLog clean_;
+  FaultPlan plan_;
+  OomReport result_;
+  /// The faults in the weights that no run so far could have shown.
+  std::vector<std::string> unseen_;
+  std::array<int, 2> recovered_in_{};
+  int caps_ = 0;
+  int missed_ = 0;
+};
+
+}  // namespace
+
+void require_oom_options(std::string_view operation, const OomOptions& options) {
+  require(options.stride >= 1, operation, ": the stride must be at least 1, but is ",
+          options.stride, ".");
+  require(options.max_retries >= 1 && options.max_retries <= 1'000'000, operation,
+          ": max_retries must be from 1 to 1000000, but is ", options.max_retries, ".");
+}
+
+OomReport sweep_faults(std::string_view operation, const OomOptions& options, int world,
+                       const RunUnderFault& run) {
+  require_oom_options(operation, options);
+  return Sweep(operation, options, world, run).finish();
+}
+
+OomReport broken_sweep(const OomFault& fault, std::vector<Cause> causes,
+                       const std::string& evidence, Outcome outcome) {
+  std::string message = headline(fault, outcome) + evidence + cause_lines(causes);
+  message.pop_back();
+  return {
+      .outcome = outcome, .causes = std::move(causes), .first_break = fault, .message = message};
+}
+
+Panel oom_panel(const OomReport& sweep, const std::optional<Expectation>& expected) {
+  Panel panel = sweep.report ? weight_panel(*sweep.report, *sweep.intended) : Panel{};
+  panel.verdict = outcome_name(sweep.outcome);
+  panel.causes = sweep.causes;
+  const OomFault broke = sweep.first_break.value_or(OomFault{});
+  if (sweep.passed()) panel.summary = text("survives ", sweep.recovered, " faults");
+  if (broke.kind == Kind::allocation) panel.summary = text("breaks at allocation ", broke.value);
+  if (broke.kind == Kind::byte_cap) panel.summary = "breaks under " + byte_text(broke.value);
+  if (!expected) return panel;
+
+  const std::string cause = sweep.causes.empty() ? "" : sweep.causes.front().id;
+  const auto named = [](const std::string& id) { return id.empty() ? "a pass" : id; };
+  if (cause != expected->cause) {
+    panel.surprise = text("expected ", named(expected->cause), ", but got ", named(cause));
+  } else if (expected->weights &&
+             !(sweep.report && check_weights(*sweep.report, *expected->weights).passed())) {
+    panel.surprise = "the weights do not match the closed form of the fault";
+  }
+  return panel;
+}
+
+std::string keep_sweep(const OomReport& sweep, const std::string& title) {
+  if (!keeps_panels()) return "";
+  Panel panel = oom_panel(sweep);
+  panel.kind = "user";
+  panel.title = title;
+  return keep_panel(std::move(panel));
+}
+
+}  // namespace detail
+
+std::ostream& operator<<(std::ostream& out, const OomReport& report) {
+  return out << "an out-of-memory sweep (" << detail::outcome_name(report.outcome) << ", "
+             << report.recovered << " runs recovered)";
+}
+
+}  // namespace xray

@@ -1,0 +1,77 @@
+#include <algorithm>
+#include <array>
+
+#include "intended/require.hpp"
+#include "xray/panels/panel.hpp"
+#include "xray/support/format.hpp"
+
+namespace xray::detail {
+namespace {
+
+using Line = std::array<std::string, 5>;
+constexpr size_t kVerdictColumn = 2;
+
+/// In characters, not in bytes.
+size_t width_of(const std::string& cell) {
+  return std::ranges::count_if(cell, [](char c) { return (c & 0xC0) != 0x80; });
+}
+
+Line line_of(const Panel& panel) {
+  if (panel.verdict == "skipped") return {panel.id, panel.kind, panel.verdict, "", panel.summary};
+  std::string causes;
+  for (const Cause& cause : panel.causes) causes += (causes.empty() ? "" : ", ") + cause.id;
+  return {panel.id, panel.kind, panel.verdict, panel.summary, causes};
+}
+
+std::string closing_count(const std::vector<Panel>& panels) {
+  int passed = 0, caught = 0, skipped = 0, surprises = 0;
+  for (const Panel& panel : panels) {
+    ++(!panel.surprise.empty()      ? surprises
+       : panel.verdict == "skipped" ? skipped
+       : panel.verdict == "pass"    ? passed
+                                    : caught);
+  }
+  return text(counted(panels.size(), "scenario"), ": ", passed, " passed and ", caught,
+              " were caught, as expected", skipped > 0 ? text("; ", skipped, " skipped") : "",
+              surprises > 0 ? text("; ", surprises, " NOT as expected") : "", ".\n");
+}
+
+}  // namespace
+
+std::string panel_table(const std::vector<Panel>& panels, bool colour) {
+  const auto paint = [&](const char* code, const std::string& words) {
+    return colour ? text("\033[", code, "m", words, "\033[0m") : words;
+  };
+  std::string table;
+  for (const auto& [section, heading] : {std::pair("aggregation", "weights"), {"leak", "leaks"}}) {
+    std::vector<const Panel*> shown;
+    std::vector<Line> lines{{heading, "kind", "verdict", "measured", "cause"}};
+    for (const Panel& panel : panels) {
+      if (panel.section != section) continue;
+      shown.push_back(&panel);
+      lines.push_back(line_of(panel));
+    }
+    if (shown.empty()) continue;
+    std::array<size_t, 5> widths{};
+    for (const Line& line : lines) {
+      for (size_t c = 0; c < line.size(); ++c) widths[c] = std::max(widths[c], width_of(line[c]));
+    }
+    for (size_t r = 0; r < lines.size(); ++r) {
+      std::string row;
+      for (size_t c = 0; c < lines[r].size(); ++c) {
+        const std::string& cell = lines[r][c];
+        const char* code = cell == "pass" ? "32" : cell == "skipped" ? "2" : "33";
+        row += r == 0 ? paint("1", cell) : c == kVerdictColumn ? paint(code, cell) : cell;
+        row.append(widths[c] - width_of(cell) + 2, ' ');
+      }
+      table += row.erase(row.find_last_not_of(' ') + 1) + "\n";
+      if (r > 0 && !shown[r - 1]->surprise.empty()) {
+        table += paint("1;31", "  NOT AS EXPECTED: " + shown[r - 1]->surprise) + "\n";
+      }
+    }
+    table += "\n";
+  }
+  return table + closing_count(panels);
+}
+
+}  // namespace xray::detail

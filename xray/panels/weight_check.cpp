@@ -1,0 +1,32 @@
+#include "token_xray/detail/weight_check.hpp"
+
+#include "xray/panels/panel.hpp"
+
+namespace xray::detail {
+
+Verdict WeightCheck::operator()(const Report& report) const {
+  if (kind == Kind::token_mean) return check_token_mean(report, tolerance);
+  if (kind == Kind::sequence_mean) return check_sequence_mean(report, tolerance);
+  if (kind == Kind::pure_rescaling) return check_pure_rescaling(report, tolerance);
+  return check_weights(report, intended.value(), tolerance);
+}
+
+std::string WeightCheck::description() const {
+  if (kind == Kind::token_mean) return "the weights of a token mean";
+  if (kind == Kind::sequence_mean) return "the weights of a sequence mean";
+  if (kind == Kind::pure_rescaling) return "a gradient that only rescales each target's own";
+  return intended.value().description;
+}
+
+std::string WeightCheck::keep(const Report& report, const std::string& title) const {
+  if (!keeps_panels()) return "";
+  const Objective objective = kind == Kind::token_mean       ? token_mean_objective(report)
+                              : kind == Kind::sequence_mean  ? sequence_mean_objective(report)
+                              : kind == Kind::pure_rescaling ? rescaling_objective(report)
+                                                             : intended.value();
+  Panel panel = weight_panel(report, objective, (*this)(report));
+  panel.title = title;
+  return keep_panel(std::move(panel));
+}
+
+}  // namespace xray::detail

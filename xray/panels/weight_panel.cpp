@@ -1,0 +1,91 @@
+#include "xray/panels/panel.hpp"
+#include "xray/report/json.hpp"
+#include "xray/support/format.hpp"
+#include "xray/verdict/comparison.hpp"
+#include "xray/verdict/message.hpp"
+
+namespace xray::detail {
+namespace {
+
+std::string summary_of(const Reading& reading, const Verdict& verdict) {
+  if (reading.no_reading) return "";
+  if (verdict.passed()) {
+    return verdict.max_deviation == 0 ? "exact" : "within " + rounded(verdict.max_deviation, 1);
+  }
+  std::string range = weight_range(reading, 2);
+  for (const std::string_view words : {"weights run from ", "every weight is "}) {
+    if (range.starts_with(words)) range.erase(0, words.size());
+  }
+  return range;
+}
+
+/// Per sequence, the ranges of targets whose weight the verdict does not accept.
+std::vector<std::vector<Run>> misweighted(const Reading& reading, const Weights& intended,
+                                          const Verdict& verdict) {
+  std::vector<std::vector<Run>> ranges(reading.weights.size());
+  if (verdict.outcome != Outcome::fail || reading.no_reading) return ranges;
+  const double scale = reading.shape_only && verdict.scale > 0 ? verdict.scale : 1;
+  Comparison(reading, verdict.tolerance).against(intended, scale, [&](size_t i, int target) {
+    if (ranges[i].empty() || ranges[i].back().end < target) ranges[i].push_back({target, target});
+    ++ranges[i].back().end;
+  });
+  return ranges;
+}
+
+}  // namespace
+
+std::string surprise_in(const Report& report, const Verdict& verdict, const Expectation& expected) {
+  const std::string cause = verdict.passed() ? "" : verdict.causes[0].id;
+  if (cause != expected.cause) {
+    return text("expected ", expected.cause.empty() ? "a pass" : expected.cause, ", got ",
+                cause.empty() ? "a pass" : cause + ": " + verdict.causes[0].text);
+  }
+  if (!expected.weights) return "";
+  const Fit fit = Comparison(report.reading(), verdict.tolerance).against(*expected.weights);
+  return fit.fits ? "" : text("w·N is ", rounded(fit.gap, 2), " away from its closed form");
+}
+
+Panel weight_panel(const Report& report, const Objective& intended, const Verdict& verdict) {
+  const Reading& reading = report.reading();
+  const double total = reading.total_targets();
+  nlohmann::json members = {{"objective", intended.description},
+                            {"maxDeviation", verdict.max_deviation},
+                            {"minCos", reading.min_cos},
+                            {"scale", verdict.scale},
+                            {"scaleKnown", !reading.shape_only},
+                            {"tolerance", verdict.tolerance},
+                            {"precision", facts(reading.precision).name},
+                            {"lengths", reading.seen_lengths},
+                            {"runs", reading.runs},
+                            {"unintended", reading.unintended},
+                            {"terms", reading.terms},
+                            {"split", reading.split},
+                            {"groups", verdict.groups},
+                            {"blindSpots", verdict.blind_spots},
+                            {"notes", reading.notes}};
+  members["measured"] = report.normalized();
+  members["intended"] = times(intended.weights, total);
+  members["misweighted"] = misweighted(reading, intended.weights, verdict);
+  for (auto& target : members["unintended"]) {
+    target["weight"] = target["weight"].get<double>() * total;
+  }
+  int64_t places = 0;
+  for (const auto& [kind, strays] : reading.strays) places += strays.places;
+  members["unintendedPlaces"] = places;
+  return {.kind = "user",
+          .verdict = std::string(outcome_name(verdict.outcome)),
+          .causes = verdict.causes,
+          .summary = summary_of(reading, verdict),
+          .versions = reading.versions,
+          .members = dump(members)};
+}
+
+Panel weight_panel(const Report& report, const Objective& intended,
+                   const std::optional<Expectation>& expected, std::optional<double> tolerance) {
+  const Verdict verdict = check_weights(report, intended, tolerance);
+  Panel panel = weight_panel(report, intended, verdict);
+  if (expected) panel.surprise = surprise_in(report, verdict, *expected);
+  return panel;
+}
+
+}  // namespace xray::detail

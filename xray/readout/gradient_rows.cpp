@@ -1,0 +1,98 @@
+#include "xray/readout/gradient_rows.hpp"
+
+#include <numeric>
+
+namespace xray::detail {
+
+Gauge::Gauge(const Batch& batch, const Planted& planted, const TokenLoss& loss,
+             const Gradients& gradients)
+    : batch(batch),
+      planted(planted),
+      loss(loss),
+      gradients(gradients),
+      width(gradients.embedding.size() / batch.vocab),
+      rows(batch.vocab),
+      cell_of(batch.pairs.size()),
+      roundoff_(facts(gradients.stored).roundoff),
+      predictions_(predictions(planted, loss)) {
+  const Precision coarsest = std::max(gradients.stored, gradients.coarsest);
+  tolerance = gradients.tolerance.value_or(facts(coarsest).tolerance);
+  rough = 8 * facts(coarsest).roundoff;
+  underflow = coarsest == Precision::float16 ? 0x1p-25 * std::max(1.0, loss.temperature) : 0;
+  if (gradients.stored == Precision::float16) underflow *= std::max(1.0, planted.shrink);
+  index_cells();
+  weigh_cells();
+}
+
+std::vector<double> Gauge::raw_row(int a) const {
+  const auto read = gradients.embedding.subspan(a * width, batch.vocab);
+  std::vector<double> values(read.begin(), read.end());
+  for (double& value : values) value *= planted.shrink;
+  return values;
+}
+
+std::vector<double> Gauge::row(int a) const {
+  std::vector<double> values = raw_row(a);
+  const auto& slope = prediction(a).slope;
+  for (size_t b = 0; b < values.size(); ++b) values[b] /= slope[b];
+  return values;
+}
+
+void Gauge::index_cells() {
+  for (size_t i = 0; i < batch.targets.size(); ++i) {
+    const auto ids = batch.ids(i);
+    for (const int32_t id : ids.first(ids.size() - 1)) ++rows[id].tokens;
+  }
+  for (const int i : batch.layout.boundary_targets) ++rows[batch.ids(i).back()].tokens;
+
+  std::vector<std::vector<int>> by_input(batch.vocab);
+  for (size_t t = 0; t < batch.pairs.size(); ++t) by_input[batch.pairs[t].input].push_back(t);
+  std::vector<int> place(batch.vocab, -1);
+  for (int a = 0; a < batch.vocab; ++a) {
+    auto& cells = rows[a].cells;
+    cells.reserve(by_input[a].size());
+    for (const int t : by_input[a]) {
+      const int b = batch.pairs[t].target;
+      if (place[b] < 0) {
+        place[b] = cells.size();
+        cells.push_back({b, 0});
+      }
+      ++cells[place[b]].tokens;
+      cell_of[t] = place[b];
+    }
+    for (const Cell& cell : cells) place[cell.target] = -1;
+  }
+}
+
+void Gauge::weigh_cells() {
+  const double kept = 1 - loss.label_smoothing;
+  for (int a = 0; a < batch.vocab; ++a) {
+    Row& entry = rows[a];
+    const std::vector<double> values = row(a);
+    const auto& pull = prediction(a).pull;
+    const auto sinks = [&](const std::vector<double>& of) {
+      return std::reduce(&of[batch.first_sink()], &of[batch.first_sink() + kSinks]);
+    };
+    entry.total = sinks(values) / sinks(pull);
+    for (Cell& cell : entry.cells) {
+      cell.weight = (entry.total * pull[cell.target] - values[cell.target]) / kept;
+      entry.mass += std::abs(cell.weight);
+    }
+    entry.mass = std::max(entry.mass, std::abs(entry.total));
+    unit += entry.mass / batch.pairs.size();
+  }
+  for (int a = 0; a < batch.vocab; ++a) {
+    Row& entry = rows[a];
+    // Weights of opposite sign in one cell hide each other's size.
+    for (const Cell& cell : entry.cells) {
+      if (cell.tokens > 1) entry.mass += std::max(0.0, cell.tokens * unit - std::abs(cell.weight));
+    }
+    for (Cell& cell : entry.cells) {
+      const double own = std::max(std::abs(cell.weight), cell.tokens > 1 ? cell.tokens * unit : 0);
+      const Sum sum{soft(a, cell.target), own, entry.tokens, cell.tokens};
+      cell.noise = (slack(sum) + drift(entry.tokens) * sum.soft) / kept;
+    }
+  }
+}
+
+}  // namespace xray::detail

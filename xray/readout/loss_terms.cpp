@@ -1,0 +1,180 @@
+// In each row, gradient = total · pull - smoothing / V + entropy · p · (log p + H) - targets.
+// The columns that are never targets give the three coefficients, and the targets are what is left.
+#include "xray/readout/loss_terms.hpp"
+
+#include <array>
+#include <numeric>
+#include <utility>
+
+namespace xray::detail {
+namespace {
+
+enum Term { kPull, kSmoothing, kEntropy, kTerms };
+using Coefficients = std::array<double, kTerms>;
+using Column = std::array<double, kNeverTargets>;
+
+Coefficients directions(const Prediction& prediction, int b) {
+  const double p = prediction.p[b];
+  return {prediction.pull[b], -1.0 / prediction.p.size(),
+          p > 0 ? p * (std::log(p) + prediction.entropy) : 0};
+}
+
+template <class Array>
+double dot(const Array& x, const Array& y) {
+  return std::inner_product(x.begin(), x.end(), y.begin(), 0.0);
+}
+
+/// Least squares by Gram-Schmidt, which keeps the precision that normal equations would halve.
+Coefficients solve(std::array<Column, kTerms> columns, Column values,
+                   const std::vector<Term>& terms) {
+  std::array<Coefficients, kTerms> overlap{};
+  Coefficients solution{};
+  const auto remove = [](Column& from, const Column& direction) {
+    const double share = dot(from, direction) / dot(direction, direction);
+    for (size_t k = 0; k < from.size(); ++k) from[k] -= share * direction[k];
+    return share;
+  };
+  for (const Term i : terms) {
+    solution[i] = remove(values, columns[i]);
+    for (const Term j : terms) {
+      if (j > i) overlap[i][j] = remove(columns[j], columns[i]);
+    }
+  }
+  for (int i = kTerms - 1; i >= 0; --i) solution[i] -= dot(overlap[i], solution);
+  return solution;
+}
+
+/// The coefficients of every row, if these terms explain all never-target columns.
+std::optional<std::vector<Coefficients>> fit(const Gauge& gauge, const std::vector<Term>& terms) {
+  std::vector<Coefficients> fitted;
+  for (int a = 0; a < gauge.batch.vocab; ++a) {
+    const Prediction& prediction = gauge.prediction(a);
+    std::array<Column, kTerms> columns{};
+    Column values{};
+    for (int k = 0; k < kNeverTargets; ++k) {
+      const int b = gauge.batch.first_sink() + k;
+      const double size = prediction.p[b] + gauge.loss.label_smoothing / gauge.batch.vocab;
+      const Coefficients direction = directions(prediction, b);
+      for (int i = 0; i < kTerms; ++i) columns[i][k] = direction[i] / size;
+      values[k] = gauge.gradients.embedding[a * gauge.width + b] * gauge.planted.shrink /
+                  prediction.slope[b] / size;
+    }
+    const Coefficients& solution = fitted.emplace_back(solve(columns, values, terms));
+    const double relative = gauge.tolerance + gauge.drift(gauge.rows[a].tokens);
+    for (int k = 0; k < kNeverTargets; ++k) {
+      double size = std::max(gauge.rows[a].mass, gauge.unit);
+      for (int i = 0; i < kTerms; ++i) {
+        values[k] -= solution[i] * columns[i][k];
+        size = std::max(size, std::abs(solution[i] * columns[i][k]));
+      }
+      const double lost =
+          gauge.rows[a].tokens * gauge.underflow / prediction.p[gauge.batch.first_sink() + k];
+      if (!(std::abs(values[k]) <= relative * size + lost)) return std::nullopt;
+    }
+  }
+  return fitted;
+}
+
+/// The least-squares slope of y on x, through the origin.
+struct Slope {
+  void add(double x, double y) {
+    xy += x * y;
+    xx += x * x;
+  }
+  double value() const { return xx > 0 ? xy / xx : 0; }
+  double xy = 0;
+  double xx = 0;
+};
+
+}  // namespace
+
+Explanation explain(const Gauge& gauge) {
+  const int vocab = gauge.batch.vocab;
+  std::optional<std::vector<Coefficients>> fitted;
+  for (const std::vector<Term>& terms : std::vector<std::vector<Term>>{
+           {kPull}, {kPull, kSmoothing}, {kPull, kEntropy}, {kPull, kSmoothing, kEntropy}}) {
+    if (!fitted) fitted = fit(gauge, terms);
+  }
+  Explanation found{.fits = fitted.has_value(), .rows = gauge.rows};
+
+  Slope smoothing, z_loss, entropy;
+  std::vector<double> row_sums, z_directions;
+  std::vector<Cell*> cell_at(vocab);
+  int most_tokens = 0;
+  for (int a = 0; a < vocab; ++a) {
+    Row& row = found.rows[a];
+    const Prediction& prediction = gauge.prediction(a);
+    const Coefficients terms = fitted ? (*fitted)[a] : Coefficients{row.total, 0, 0};
+    const std::vector<double> values = gauge.row(a);
+    for (Cell& cell : row.cells) cell_at[cell.target] = &cell;
+    const double spread = terms[kPull] * gauge.loss.label_smoothing + terms[kSmoothing];
+    double weight = spread;
+    for (int b = 0; b < vocab; ++b) {
+      const double softmax = terms[kEntropy] != 0
+                                 ? dot(terms, directions(prediction, b))
+                                 : terms[kPull] * prediction.pull[b] - terms[kSmoothing] / vocab;
+      const double left = softmax - values[b];
+      if (Cell* cell = std::exchange(cell_at[b], nullptr)) {
+        weight += cell->weight = left;
+        continue;
+      }
+      const double soft = gauge.soft(a, b) + std::abs(terms[kSmoothing]) / vocab;
+      const double size = std::max(soft, gauge.unit);
+      const double beyond =
+          std::abs(left) - gauge.slack({soft, 0, row.tokens, 0}) - gauge.drift(row.tokens) * soft;
+      // Where the softmax itself is not the planted one, only a clear spike is a target.
+      const bool spike = fitted ? beyond > gauge.tolerance * size : beyond > soft + gauge.unit / 10;
+      if (spike &&
+          (b < gauge.batch.first_sink() || b >= gauge.batch.first_sink() + kNeverTargets)) {
+        found.strays.push_back({{a, b}, left});
+        weight += left;
+      } else {
+        found.terms.unexplained = std::max(found.terms.unexplained, beyond / size);
+      }
+    }
+    // Only a z-loss has a gradient that does not sum to zero over the vocabulary.
+    row_sums.push_back(std::reduce(values.begin(), values.end()));
+    z_directions.push_back(2 * prediction.log_z * weight);
+    z_loss.add(z_directions.back(), row_sums.back());
+    smoothing.add(weight, spread);
+    entropy.add(std::abs(weight), terms[kEntropy]);
+    most_tokens = std::max(most_tokens, row.tokens);
+  }
+
+  if (fitted) {
+    found.terms.label_smoothing = smoothing.value();
+    found.terms.entropy = entropy.value();
+    const bool clear =
+        2 * std::abs(z_loss.value()) > gauge.tolerance / 2 + gauge.drift(most_tokens);
+    found.terms.z_loss = clear || gauge.loss.z_loss > 0 ? z_loss.value() : 0;
+    for (int a = 0; a < vocab; ++a) {
+      const double gap = std::abs(row_sums[a] - found.terms.z_loss * z_directions[a]);
+      found.terms.unexplained =
+          std::max(found.terms.unexplained, gap / std::max(found.rows[a].mass, gauge.unit) -
+                                                2 * gauge.drift(found.rows[a].tokens));
+    }
+  }
+  const bool smoothed = fitted && found.terms.label_smoothing < 1;
+  const double kept = 1 - (smoothed ? found.terms.label_smoothing : gauge.loss.label_smoothing);
+  for (Stray& stray : found.strays) stray.weight /= kept;
+  for (Row& row : found.rows) {
+    for (Cell& cell : row.cells) cell.weight /= kept;
+  }
+  return found;
+}
+
+std::optional<double> apparent_temperature(const Gauge& gauge) {
+  const int a =
+      std::ranges::max_element(gauge.rows, {}, [](const Row& row) { return std::abs(row.total); }) -
+      gauge.rows.begin();
+  const std::vector<double> values = gauge.row(a);
+  const auto& p = gauge.prediction(a).p;
+  const auto sinks = p.begin() + gauge.batch.first_sink();
+  const auto [low, high] = std::minmax_element(sinks, sinks + kSinks);
+  const double temperature = gauge.loss.temperature * std::log(*high / *low) /
+                             std::log(values[high - p.begin()] / values[low - p.begin()]);
+  if (temperature > 0.05 && temperature < 100) return temperature;
+  return std::nullopt;
+}
+
+}  // namespace xray::detail

@@ -1,0 +1,180 @@
+#include "xray/readout/readout.hpp"
+
+#include <numeric>
+
+#include "intended/require.hpp"
+#include "xray/readout/residual_check.hpp"
+#include "xray/readout/unintended_targets.hpp"
+#include "xray/report/reading_causes.hpp"
+#include "xray/support/format.hpp"
+#include "xray/support/version.hpp"
+
+namespace xray::detail {
+namespace {
+
+void take_weights(const Gauge& gauge, const std::vector<Row>& rows, Reading& reading) {
+  std::map<std::pair<int, int>, std::vector<int>> pooled;
+  size_t t = 0;
+  for (size_t i = 0; i < reading.weights.size(); ++i) {
+    for (double& weight : reading.weights[i]) {
+      const auto [input, target] = gauge.batch.pairs[t];
+      const Cell& cell = rows[input].cells[gauge.cell_of[t]];
+      weight = cell.weight / cell.tokens;
+      reading.rounding[i] = std::max(reading.rounding[i], cell.noise / cell.tokens);
+      if (cell.tokens > 1) pooled[{input, target}].push_back(t);
+      ++t;
+    }
+  }
+  for (auto& [pair, targets] : pooled) reading.pooled.push_back(std::move(targets));
+}
+
+Cause other_term(const std::string& id, const std::string& what, double measured, double declared,
+                 const std::string& option) {
+  return {id,
+          text("the loss has ", what, " of ", rounded(measured), ", but ",
+               declared == 0 ? "none" : rounded(declared), " was declared."),
+          text("if that is meant, set ", option, " = ", rounded(measured),
+               " in the options; otherwise correct the loss.")};
+}
+
+/// Names the terms in which the step's loss differs from the declared one.
+void name_terms(const Gauge& gauge, const Explanation& found, Reading& reading) {
+  const Terms& terms = reading.terms;
+  const auto differs = [&](double measured, double declared) {
+    return found.fits && std::abs(measured - declared) >
+                             gauge.tolerance / 8 + (gauge.tolerance + gauge.rough) * declared;
+  };
+  auto& causes = reading.impurities;
+  if (differs(terms.label_smoothing, gauge.loss.label_smoothing)) {
+    causes.push_back(other_term("label-smoothing", "label smoothing", terms.label_smoothing,
+                                gauge.loss.label_smoothing, "label_smoothing"));
+  }
+  if (differs(terms.z_loss, gauge.loss.z_loss)) {
+    causes.push_back(other_term("z-loss", "a z-loss", terms.z_loss, gauge.loss.z_loss, "z_loss"));
+  }
+  if (differs(terms.entropy, 0)) {
+    causes.push_back({"entropy-term",
+                      text("the loss has an entropy bonus of ", rounded(terms.entropy), "."),
+                      "turn it off for the measurement: it is no weighting of the targets."});
+  }
+  if (terms.padding > gauge.tolerance && !reading.strays.contains("padding")) {
+    causes.push_back({"padding-gradient",
+                      text("gradient reached the logits at padding (", rounded(terms.padding),
+                           " of a token's weight)."),
+                      "apply the mask of the targets to every term of the loss."});
+  }
+}
+
+/// Fills in the weights and what else the gradient holds, once the declared loss does not fit.
+void read_impure(const Gauge& gauge, Reading& reading) {
+  const Explanation found = explain(gauge);
+  if (const auto temperature = found.fits ? std::nullopt : apparent_temperature(gauge)) {
+    TokenLoss tempered = gauge.loss;
+    tempered.temperature = *temperature;
+    const Gauge other(gauge.batch, gauge.planted, tempered, gauge.gradients);
+    if (explain(other).fits) {
+      reading.impurities.push_back(other_term("temperature", "a temperature", *temperature,
+                                              gauge.loss.temperature, "temperature"));
+      read_impure(other, reading);
+      return;
+    }
+  }
+  take_weights(gauge, found.rows, reading);
+  reading.terms = found.terms;
+  if (const int pad = gauge.batch.layout.pad_id; gauge.rows[pad].cells.empty()) {
+    for (const double value : gauge.row(pad)) {
+      reading.terms.padding = std::max(reading.terms.padding, std::abs(value) / gauge.unit);
+    }
+  }
+  name_strays(gauge.batch, found.strays, reading);
+  name_terms(gauge, found, reading);
+}
+
+void judge_other_parameters(const Gauge& gauge, const Purity& found, Reading& reading) {
+  if (!(found.head <= gauge.tolerance)) {
+    reading.impurities.push_back({"head-gradient",
+                                  text("the head's gradient differs by ", rounded(found.head),
+                                       " of its size from the one that reached the hidden states."),
+                                  "scale and accumulate both alike in a chunked or hand-written "
+                                  "backward, and keep penalties "
+                                  "on the parameters out of the loss."});
+  }
+  if (!(found.carriers <= gauge.tolerance)) {
+    reading.impurities.push_back(
+        {"outside-logits", "part of the embedding's gradient does not come through the logits.",
+         "turn off penalties on the parameters or the hidden states for the measurement."});
+  }
+  if (found.head_drift > 10 * gauge.tolerance) {
+    reading.blind_spots.push_back(text("an error of less than ", rounded(100 * found.head_drift, 3),
+                                       "% in the head's gradient alone"));
+  }
+  const int most = std::ranges::max(gauge.rows, {}, &Row::tokens).tokens;
+  if (gauge.drift(most) > 5 * gauge.tolerance) {
+    reading.blind_spots.push_back(text("a z-loss or entropy term of less than ",
+                                       rounded(gauge.drift(most), 1), ", lost in sums of ", most,
+                                       " tokens"));
+  }
+}
+
+double square_sum(std::span<const double> values) {
+  return std::transform_reduce(values.begin(), values.end(), values.begin(), 0.0);
+}
+
+}  // namespace
+
+Reading blank_reading(const Batch& batch) {
+  Reading reading{.targets = batch.targets, .seen_lengths = batch.layout.lengths};
+  for (size_t i = 0; i < batch.targets.size(); ++i) {
+    reading.lengths.push_back(batch.sequences[i].size());
+    reading.weights.emplace_back(batch.targets[i]);
+    auto& runs = reading.runs.emplace_back();
+    // A boundary target stands one past the end.
+    for (int t = 1, left = batch.targets[i]; left > 0; ++t) {
+      if (t < batch.layout.lengths[i] && !batch.layout.scored[batch.starts[i] + t]) continue;
+      if (runs.empty() || runs.back().end != t) runs.push_back({t, t});
+      ++runs.back().end;
+      --left;
+    }
+  }
+  reading.rounding.resize(batch.targets.size());
+  reading.tolerance = facts(reading.precision).tolerance;
+  reading.versions["token-xray"] = version();
+  return reading;
+}
+
+Reading read_gradients(const Batch& batch, const Planted& planted, const TokenLoss& loss,
+                       const Gradients& gradients) {
+  Reading reading = blank_reading(batch);
+  reading.precision = std::max(gradients.stored, gradients.coarsest);
+  reading.tolerance = gradients.tolerance.value_or(facts(reading.precision).tolerance);
+  if (gradients.embedding.empty()) return without_reading(reading, trouble::no_gradient());
+  const size_t whole = static_cast<size_t>(planted.vocab) * planted.hidden;
+  require((gradients.embedding.size() == whole ||
+           gradients.embedding.size() == static_cast<size_t>(planted.vocab) * planted.vocab) &&
+              (gradients.head.empty() || gradients.head.size() == whole),
+          "the gradient does not have the probe's shape, ", planted.vocab, " by ", planted.hidden,
+          ".");
+  reading.gradient_norm = std::sqrt(square_sum(gradients.embedding) + square_sum(gradients.head));
+  if (!std::isfinite(reading.gradient_norm)) return without_reading(reading, trouble::not_finite());
+
+  const Gauge gauge(batch, planted, loss, gradients);
+  if (gauge.unit == 0) return without_reading(reading, trouble::zero_gradient());
+  if (!std::isfinite(gauge.unit)) return without_reading(reading, trouble::not_finite());
+  const Purity found = purity(gauge);
+  reading.min_cos = found.min_cos;
+  reading.impurity = std::max({found.logits, found.carriers, found.head});
+  if (!std::isfinite(found.logits + found.carriers + found.head)) {
+    return without_reading(reading, trouble::not_finite());
+  }
+  if (found.logits <= gauge.tolerance) {
+    take_weights(gauge, gauge.rows, reading);
+    if (loss.label_smoothing > 0 || loss.z_loss > 0) reading.terms = explain(gauge).terms;
+    reading.terms.unexplained = found.logits;
+  } else {
+    read_impure(gauge, reading);
+  }
+  judge_other_parameters(gauge, found, reading);
+  return reading;
+}
+
+}  // namespace xray::detail

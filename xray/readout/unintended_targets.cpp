@@ -1,0 +1,105 @@
+#include "xray/readout/unintended_targets.hpp"
+
+#include <tuple>
+
+namespace xray::detail {
+namespace {
+
+/// In order of precedence, where one pair of ids could have come about in several ways.
+enum Kind { kPrompt, kSame, kSkipped, kBoundary, kPadding, kSpecial, kEarlier, kOther };
+constexpr std::array kKindNames{"prompt",  "same-token", "skipped-token", "boundary",
+                                "padding", "special",    "earlier-token", "other"};
+
+struct Origin {
+  Kind kind = kOther;
+  int sequence = -1;
+  int position = -1;
+  int places = 0;
+
+  void offer(Kind other, int in_sequence, int at_position) {
+    if (places == 0 || other < kind) *this = {other, in_sequence, at_position, 0};
+    if (other == kind) ++places;
+  }
+};
+
+std::vector<Origin> origins(const Batch& batch, const std::vector<Stray>& strays) {
+  const size_t vocab = batch.vocab;
+  std::vector<int> stray_at(vocab * vocab, -1);
+  for (size_t s = 0; s < strays.size(); ++s) {
+    stray_at[strays[s].pair.input * vocab + strays[s].pair.target] = s;
+  }
+  std::vector<Origin> found(strays.size());
+  // By id: where it stands at all, and where it ends or begins a sequence.
+  std::vector<Origin> anywhere(vocab), ends(vocab);
+  std::vector<bool> begins(vocab);
+  const int sequences = batch.targets.size();
+  for (int i = 0; i < sequences; ++i) {
+    const auto ids = batch.ids(i);
+    const int last = ids.size() - 1;
+    for (int t = 0; t <= last; ++t) {
+      const auto offer = [&](Kind kind, int target) {
+        const int s = stray_at[ids[t] * vocab + target];
+        if (s >= 0) found[s].offer(kind, i, t);
+      };
+      anywhere[ids[t]].offer(kOther, i, t);
+      if (ids[t] >= batch.layout.reserved) offer(kSame, ids[t]);
+      if (t > 0) offer(kEarlier, ids[t - 1]);
+      if (t + 1 <= last) offer(kPrompt, ids[t + 1]);
+      if (t + 2 <= last) offer(kSkipped, ids[t + 2]);
+      if (t == last && i + 1 < sequences) offer(kBoundary, batch.ids(i + 1).front());
+    }
+    ends[ids[last]].offer(kOther, i, last);
+    begins[ids[0]] = true;
+  }
+
+  // Padding is the pad id, or any reserved id that follows itself.
+  const auto reserved = [&](int id) { return id < batch.layout.reserved; };
+  const auto pads = [&](int id) {
+    return reserved(id) && (id == batch.layout.pad_id || stray_at[id * vocab + id] >= 0);
+  };
+  for (size_t s = 0; s < strays.size(); ++s) {
+    if (found[s].kind < kEarlier) continue;
+    const auto [a, b] = strays[s].pair;
+    const Kind kind = pads(a) || pads(b)                ? kPadding
+                      : ends[a].places > 0 && begins[b] ? kBoundary
+                      : reserved(a) || reserved(b)      ? kSpecial
+                                                        : found[s].kind;
+    if (kind == kEarlier) continue;
+    found[s] = pads(a) ? Origin{} : ends[a].places > 0 ? ends[a] : anywhere[a];
+    found[s].kind = kind;
+  }
+  return found;
+}
+
+}  // namespace
+
+void name_strays(const Batch& batch, const std::vector<Stray>& strays, Reading& reading) {
+  if (strays.empty()) return;
+  const std::vector<Origin> found = origins(batch, strays);
+  std::vector<int> order(strays.size());
+  std::array<StrayTotal, kKindNames.size()> totals;
+  for (size_t s = 0; s < strays.size(); ++s) {
+    order[s] = s;
+    totals[found[s].kind].places += found[s].kind < kBoundary ? found[s].places : 1;
+    totals[found[s].kind].weight += strays[s].weight;
+  }
+  for (size_t kind = 0; kind < totals.size(); ++kind) {
+    if (totals[kind].places > 0) reading.strays[kKindNames[kind]] = totals[kind];
+  }
+
+  if (order.size() > kListedStrays) {
+    std::ranges::nth_element(order, order.begin() + kListedStrays, {},
+                             [&](int s) { return std::pair(-std::abs(strays[s].weight), s); });
+    order.resize(kListedStrays);
+  }
+  std::ranges::sort(order, {}, [&](int s) {
+    return std::tuple(found[s].sequence < 0, found[s].sequence, found[s].position, s);
+  });
+  for (const int s : order) {
+    reading.unintended.push_back({kKindNames[found[s].kind], found[s].sequence, found[s].position,
+                                  std::max(found[s].places, 1), strays[s].pair.input,
+                                  strays[s].pair.target, strays[s].weight});
+  }
+}
+
+}  // namespace xray::detail

@@ -1,0 +1,90 @@
+// The data behind a Report: everything that a verdict needs, in O(N) numbers.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "token_xray/verdict.hpp"
+#include "xray/support/precision.hpp"
+
+namespace xray::detail {
+
+/// Consecutive targets: the positions from `begin` up to `end`, counting any added BOS.
+struct Run {
+  int begin;
+  int end;
+};
+
+/// All unintended targets of one kind.
+struct StrayTotal {
+  int places = 0;
+  double weight = 0;
+};
+
+struct Reading {
+  std::vector<int> lengths;
+  std::vector<int> targets;
+  /// Per sequence, its length as the model sees it, and where its targets stand.
+  std::vector<int> seen_lengths;
+  std::vector<std::vector<Run>> runs;
+
+  Weights weights;
+  /// Per sequence, the absolute error that summing into shared rows of the gradient may add to a
+  /// weight.
+  std::vector<double> rounding;
+  /// Sets of targets, by flat index, that share a pair of ids, so that only their mean was read.
+  std::vector<std::vector<int>> pooled;
+
+  std::vector<UnintendedTarget> unintended;
+  std::map<std::string, StrayTotal> strays;
+  Terms terms;
+  double min_cos = 1;
+  /// How far the gradient is from the declared loss with the measured weights on the intended
+  /// targets: the largest difference beyond rounding, relative to its size.
+  double impurity = 0;
+  /// What makes up the impurity, apart from unintended targets.
+  std::vector<Cause> impurities;
+  /// The norm of all gradients together.
+  double gradient_norm = 0;
+
+  /// The coarsest type in the step, and the tolerance of checks that are not given one.
+  Precision precision = Precision::float64;
+  double tolerance = 0;
+
+  /// Set if the weights could not be read.
+  std::optional<Cause> no_reading;
+  /// Faults that fail every check whatever the weights are, such as several updates in one step.
+  std::vector<Cause> findings;
+  /// Known faults whose weights only the maker of this reading can work out.
+  std::vector<Rival> rivals;
+  /// The weights are known only up to a positive common factor, so their shape alone is judged.
+  bool shape_only = false;
+  /// What the batch was made for, if not a token mean. The page holds a saved report against it.
+  std::optional<Objective> objective;
+
+  Split split;
+  /// Positions in each forward pass of `split`, padding included, rank after rank.
+  std::vector<int> pass_positions;
+
+  /// Limits of this reading, which a pass names among its blind spots.
+  std::vector<std::string> blind_spots;
+  std::vector<std::string> notes;
+  std::map<std::string, std::string> versions;
+
+  double total_targets() const;
+};
+
+Weights times(Weights weights, double factor);
+
+Report make_report(Reading reading);
+
+/// The same shape with NaN weights, and the reason.
+Reading without_reading(Reading reading, Cause why);
+
+/// The reading of a step that should have made one update. If it made several, that is a finding,
+/// and the weights are their sum.
+Reading as_one_update(const std::vector<Reading>& updates);
+
+}  // namespace xray::detail

@@ -1,0 +1,54 @@
+#include "xray/report/reading_causes.hpp"
+
+#include "intended/require.hpp"
+
+namespace xray::detail::trouble {
+
+Cause no_gradient() {
+  return {"no-gradient", "the step left no gradient on the probe's embedding.",
+          "call backward on a loss of the model that the step is given. If the step clears its "
+          "gradients, let it update through the optimizer that the measurement watches (in C++, a "
+          "third argument torch::optim::Optimizer&)."};
+}
+
+Cause zero_gradient() {
+  return {"zero-gradient",
+          "the gradient is exactly zero: every label was ignored, or the gradients were cleared "
+          "before they were read.",
+          "check that the mask lines up with the ids, and that zero_grad comes after the update."};
+}
+
+Cause not_finite() {
+  return {"not-finite", "the gradient holds NaN or infinity.",
+          "look for a 0/0 in a micro-batch without targets, and for an overflow in float16. If the "
+          "step computes in float16, give that type in the options."};
+}
+
+Cause weights_changed() {
+  return {"weights-changed",
+          "the step changed the probe's weights, so its gradient no longer shows token weights.",
+          "update only through the optimizer that the measurement watches (in C++, a third "
+          "argument torch::optim::Optimizer&), and do not initialise, load or cast the model."};
+}
+
+Cause frozen_embedding() {
+  return {
+      "frozen-embedding",
+      "the probe's embedding is frozen, replaced or not given to the optimizer, and the weights "
+      "are read from its gradient.",
+      "leave the embedding in place and trainable during the measurement."};
+}
+
+Cause several_updates(int updates) {
+  return {"several-updates",
+          text("the step made ", updates, " optimizer updates, but its sequences are one update."),
+          "step the optimizer once, after the last micro-batch, or measure one update's worth of "
+          "sequences."};
+}
+
+Cause gradient_never_applied() {
+  return {"gradient-never-applied", "the step ran backward, but no optimizer step followed.",
+          "step the optimizer after the last micro-batch, also when the last window is short."};
+}
+
+}  // namespace xray::detail::trouble

@@ -1,0 +1,98 @@
+#include "xray/samples/reference_policy.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <optional>
+
+namespace xray::detail {
+namespace {
+
+/// The other policy cannot give many tokens much more probability than the policy does.
+constexpr double kLowestLogRatio = -1.5;
+constexpr double kHighestLogRatio = 6;
+
+/// Where the logits of a sequence's last tokens stand in Planted::logits.
+std::vector<size_t> cells_of(const Batch& batch, const Planted& planted, size_t row,
+                             size_t length) {
+  const auto ids = batch.ids(row).last(length + 1);
+  std::vector<size_t> cells(length);
+  for (size_t t = 0; t < length; ++t) {
+    cells[t] = static_cast<size_t>(planted.carrier[ids[t]]) * planted.vocab + ids[t + 1];
+  }
+  return cells;
+}
+
+/// The log-ratio of each logit that a token claims. Short rows go first, having the fewest to use.
+std::vector<std::optional<double>> claim(const Batch& batch, const Planted& planted,
+                                         const Aim& aim) {
+  std::vector<size_t> order(aim.log_ratios.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (aim.keeps_totals) {
+    std::ranges::stable_sort(order, {}, [&](size_t i) { return aim.log_ratios[i].size(); });
+  }
+  std::vector<std::optional<double>> claimed(planted.logits.size());
+  for (const size_t i : order) {
+    const auto& wanted = aim.log_ratios[i];
+    const auto cells = cells_of(batch, planted, i, wanted.size());
+    double missed = 0;
+    int free = 0;
+    for (size_t t = 0; t < cells.size(); ++t) {
+      missed += wanted[t] - claimed[cells[t]].value_or(wanted[t]);
+      free += !claimed[cells[t]];
+    }
+    for (size_t t = 0; t < cells.size(); ++t) {
+      if (claimed[cells[t]]) continue;
+      claimed[cells[t]] = std::clamp(wanted[t] + (aim.keeps_totals ? missed / free : 0),
+                                     kLowestLogRatio, kHighestLogRatio);
+    }
+  }
+  return claimed;
+}
+
+/// A float64 probe gets float32 values too, which stay exact if the step casts its logits.
+double exact_in(Precision type, double value) {
+  const double roundoff = facts(std::max(type, Precision::float32)).roundoff;
+  const double step = std::ldexp(2 * roundoff, std::ilogb(std::max(std::abs(value), 1.0)));
+  return std::round(value / step) * step;
+}
+
+}  // namespace
+
+Planted other_policy(const Batch& batch, const Planted& policy, const TokenLoss& loss,
+                     const Aim& aim, Precision type) {
+  const auto claimed = claim(batch, policy, aim);
+  const auto predicted = predictions(policy, loss);
+  Planted other = policy;
+  if (!loss.model_logits.empty()) other.logits = loss.model_logits;
+  for (size_t c = 0; c < kCarriers; ++c) {
+    const size_t first = c * policy.vocab;
+    // The unclaimed logits move together, so that the probabilities still add up to 1.
+    double unclaimed = 0;
+    double left = 1;
+    for (int id = 0; id < policy.vocab; ++id) {
+      const double p = predicted[c].p[id];
+      if (claimed[first + id]) {
+        left -= p * std::exp(-*claimed[first + id]);
+      } else {
+        unclaimed += p;
+      }
+    }
+    const double rest = -std::log(std::max(left / unclaimed, 1e-2));
+    for (int id = 0; id < policy.vocab; ++id) {
+      double& logit = other.logits[first + id];
+      logit = exact_in(type, logit - loss.temperature * claimed[first + id].value_or(rest));
+    }
+  }
+  return other;
+}
+
+Weights completion_log_probs(const Batch& batch, const Planted& planted, const TokenLoss& loss,
+                             const std::vector<int>& lengths) {
+  Weights rows = target_log_probabilities(batch, planted, loss);
+  for (size_t i = 0; i < rows.size(); ++i)
+    rows[i].erase(rows[i].begin(), rows[i].end() - lengths[i]);
+  return rows;
+}
+
+}  // namespace xray::detail

@@ -1,0 +1,233 @@
+// Groups of rollouts with rewards, and the old policy that tests their clipping.
+#include <algorithm>
+#include <array>
+
+#include "intended/policy_gradient_parts.hpp"
+#include "intended/rows.hpp"
+#include "xray/samples/rollout_variants.hpp"
+#include "xray/samples/sample_objective.hpp"
+#include "xray/support/format.hpp"
+
+namespace xray {
+namespace {
+
+using namespace detail;
+using intended::PolicyGradient;
+using intended::Surrogate;
+using Level = Surrogate::Level;
+using Scope = intended::Normaliser::Scope;
+
+/// How far a planted log-ratio stands from its edge: near enough to tell 1.2 from 1.28.
+constexpr double kOffset = 0.03;
+
+/// Multiples of 1/8, so exact in float32. No reward equals its group's mean.
+double default_reward(int group, int member, int size) {
+  const int turn = (member + group) % size;
+  const int place = turn % 2 == 0 ? size - 1 - turn / 2 : turn / 2;
+  return (place + (place == size - 1 ? 0.5 : 0)) * (1 + group % 3) / 4 + group % 4;
+}
+
+bool clear(double log_ratio, const std::vector<double>& edges, double error) {
+  return std::ranges::all_of(
+      edges, [&](double edge) { return std::abs(log_ratio - std::log(edge)) > error; });
+}
+
+/// Log-ratios for the rows of one sign of advantage, the most telling first.
+std::vector<double> palette(const Surrogate& surrogate, bool positive, double error, int attempt) {
+  const auto edges = clip_edges(surrogate);
+  const auto edge = [&](double ratio, double usual) {
+    return std::log(std::ranges::count(edges, ratio) > 0 && ratio > 0.25 && ratio < 100 ? ratio
+                                                                                        : usual);
+  };
+  const double low = edge(surrogate.low, 0.8);
+  const double high = edge(surrogate.high, 1.2);
+  const double delta = edge(surrogate.delta, 3);
+  const double stretch = 1 + attempt / 16.0;
+  const auto step = [&](double at) {
+    return std::max(std::min(kOffset, std::abs(at) / 3), 2 * error) * stretch;
+  };
+  const auto above = [&](double at) { return at + step(at); };
+  const auto below = [&](double at) { return at - step(at); };
+  // No two neighbours are both clipped, so that every row keeps some weight.
+  auto values = positive ? std::vector{above(high),       below(high), below(low),
+                                       above(high) + 0.3, above(low),  0.0}
+                         : std::vector{below(low),       above(low),   above(delta), above(high),
+                                       below(low) - 0.3, below(delta), below(high)};
+  std::erase_if(values, [&](double value) { return !clear(value, edges, 1.5 * error); });
+  if (values.empty()) values = {above(high)};
+  return values;
+}
+
+class RolloutTask : public Task {
+ public:
+  RolloutTask(const PolicyGradient& objective, const RolloutGroups& groups)
+      : Task("rollout_groups", groups.lengths, groups.prompts),
+        objective_(objective),
+        declared_(groups.split),
+        off_policy_(groups.off_policy) {
+    set_rewards(groups);
+    for (const int i : groups.truncated) {
+      require(i >= 0 && i < std::ssize(rows_), "rollout_groups: truncated names row ", i,
+              ", but there are ", rows_.size(), " rows, numbered from 0.");
+      rows_[i].truncated = true;
+    }
+    shape_.generation_size = groups.generation_size;
+    for (const auto& group : groups.lengths) shape_.group_sizes.push_back(group.size());
+    for (const SampleShape& row : rows_) {
+      shape_.rewards.push_back(row.reward);
+      shape_.truncated.push_back(row.truncated);
+    }
+    // The closed form checks the rest, here on rows of one token.
+    const Weights blank(rows_.size(), {0});
+    intended::policy_gradient(objective, rollouts_of({blank, blank, blank}), declared_);
+    advantages_ = row_advantages(objective, rollouts_of({blank, blank, blank}));
+  }
+
+  std::string description() const override { return objective_.name; }
+
+  std::optional<Aim> old_aim(double error, int attempt) const override {
+    if (!off_policy_) return std::nullopt;
+    const Level level = objective_.surrogate.level;
+    const double reach = level == Level::sequence_product ? longest() : 1;
+    const std::array palettes{palette(objective_.surrogate, false, error * reach, attempt),
+                              palette(objective_.surrogate, true, error * reach, attempt)};
+    std::array<size_t, 2> used{};
+    const auto next = [&](size_t i) {
+      const bool positive = advantages_[i] > 0;
+      const double value = palettes[positive][used[positive] % palettes[positive].size()];
+      used[positive] += counts(i);
+      return value;
+    };
+    if (level == Level::token) {
+      Aim aim;
+      for (size_t i = 0; i < rows_.size(); ++i) {
+        for (double& value : aim.log_ratios.emplace_back(rows_[i].length)) value = next(i);
+      }
+      return aim;
+    }
+    std::vector<double> totals(rows_.size());
+    for (size_t i = 0; i < rows_.size(); ++i) {
+      totals[i] = next(i) * (level == Level::sequence_mean ? rows_[i].length : 1);
+    }
+    return aim_at_totals(totals, 0.25 / std::sqrt(reach));
+  }
+
+  bool clear_of_edges(const LogProbs& log_probs, double error) const override {
+    const Surrogate& surrogate = objective_.surrogate;
+    if (surrogate.kind != Surrogate::Kind::clipped) return true;
+    const auto edges = clip_edges(surrogate);
+    for (const auto& row : difference(log_probs.policy, log_probs.old)) {
+      const double reach = surrogate.level == Level::sequence_product ? row.size() : 1;
+      for (const double value : at_level(surrogate.level, row)) {
+        if (!clear(value, edges, error * reach)) return false;
+      }
+    }
+    return true;
+  }
+
+  std::optional<Split> microbatches(const Split& observed) const override {
+    return declared_.empty() ? partition_of(observed, rows_.size()) : declared_;
+  }
+
+  bool needs_microbatches() const override {
+    const auto cuts = [](Scope scope) {
+      return scope == Scope::microbatch || scope == Scope::rank;
+    };
+    return cuts(objective_.normaliser.scope) ||
+           cuts(objective_.kl.normaliser.value_or(objective_.normaliser).scope);
+  }
+
+  Weights weights(const LogProbs& log_probs, const std::optional<Split>& split) const override {
+    return intended::policy_gradient(objective_, rollouts_of(log_probs), split.value_or(Split{}));
+  }
+
+  void vary(const LogProbs& log_probs, const std::optional<Split>& split,
+            VariantSearch& search) const override {
+    vary_policy_gradient(objective_, rollouts_of(log_probs), split, search);
+  }
+
+  void note_limits(const LogProbs& log_probs, const std::optional<Split>& split,
+                   Reading& reading) const override {
+    if (std::ranges::all_of(advantages_, [](double advantage) { return advantage == 0; })) {
+      reading.blind_spots.emplace_back(
+          "any error in the policy term, since equal rewards leave only the KL term");
+    }
+    if (!off_policy_ && objective_.surrogate.kind != Surrogate::Kind::constant) {
+      reading.blind_spots.emplace_back(
+          "any error in the ratio or its clipping, since the batch is on policy");
+    }
+    if (objective_.mask_truncated && std::ranges::count(shape_.truncated, true) == 0) {
+      reading.blind_spots.emplace_back(
+          "a missing truncation mask, since no completion is truncated");
+    }
+    if (objective_.normaliser.scope == Scope::generation_share)
+      note_share(log_probs, split, reading);
+  }
+
+ private:
+  void set_rewards(const RolloutGroups& groups) {
+    require(groups.rewards.empty() || groups.rewards.size() == groups.lengths.size(),
+            "rollout_groups: there are ", groups.lengths.size(), " groups of lengths but ",
+            groups.rewards.size(), " of rewards. Give one list for each prompt.");
+    auto row = rows_.begin();
+    for (size_t g = 0; g < groups.lengths.size(); ++g) {
+      const size_t size = groups.lengths[g].size();
+      require(groups.rewards.empty() || groups.rewards[g].size() == size, "rollout_groups: group ",
+              g, " has ", size, " completions, so give it as many rewards.");
+      for (size_t j = 0; j < size; ++j) {
+        row++->reward = groups.rewards.empty() ? default_reward(g, j, size) : groups.rewards[g][j];
+      }
+    }
+  }
+
+  /// Whether the policy term gives row i any weight.
+  bool counts(size_t i) const {
+    return advantages_[i] != 0 && !(objective_.mask_truncated && rows_[i].truncated);
+  }
+
+  intended::Rollouts rollouts_of(const LogProbs& log_probs) const {
+    intended::Rollouts rollouts = shape_;
+    rollouts.log_probs = log_probs.policy;
+    rollouts.old_log_probs = log_probs.old;
+    rollouts.reference_log_probs = log_probs.reference;
+    return rollouts;
+  }
+
+  /// A share of the generation batch's tokens is only on average the update's own count.
+  void note_share(const LogProbs& log_probs, const std::optional<Split>& split,
+                  Reading& reading) const {
+    PolicyGradient exact = objective_;
+    exact.normaliser.scope = Scope::update;
+    const Weights own =
+        intended::policy_gradient(exact, rollouts_of(log_probs), split.value_or(Split{}));
+    const Weights shared = weights(log_probs, split);
+    double furthest = 1;
+    for (size_t i = 0; i < own.size(); ++i) {
+      for (size_t t = 0; t < own[i].size(); ++t) {
+        const double factor = shared[i][t] / own[i][t];
+        if (std::abs(factor - 1) > std::abs(furthest - 1)) furthest = factor;
+      }
+    }
+    if (std::abs(furthest - 1) < 1e-9) return;
+    reading.notes.push_back(text("The generation batch is not one update, and ", objective_.name,
+                                 " divides by a share of its tokens. On these lengths that gives ",
+                                 rounded(furthest),
+                                 " times the weight of the update's own token mean."));
+  }
+
+  PolicyGradient objective_;
+  Split declared_;
+  bool off_policy_;
+  /// Without log-probabilities.
+  intended::Rollouts shape_;
+  /// Without any KL term in the reward.
+  std::vector<double> advantages_;
+};
+
+}  // namespace
+
+SampleBatch rollout_groups(const PolicyGradient& objective, const RolloutGroups& groups) {
+  return SampleBatch(std::make_shared<RolloutTask>(objective, groups));
+}
+
+}  // namespace xray

@@ -1,0 +1,134 @@
+#include "xray/samples/sample_measurement.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "intended/require.hpp"
+
+namespace xray::detail {
+namespace {
+
+constexpr int kAttempts = 24;
+
+/// One rounding of each of two log-probabilities of this size, which a log-ratio subtracts.
+double log_ratio_error(Precision type, double log_prob) {
+  return 2 * facts(type).roundoff * std::max(std::abs(log_prob), 1.0);
+}
+
+/// Rows that share a prompt are told apart by a subtraction, which leaves a residue where a token
+/// has no weight. What is within a few roundings of 0 is 0.
+void drop_residues(Reading& reading) {
+  if (is_half(reading.precision)) return;
+  const double residue = 4 * facts(reading.precision).roundoff * mean_size(reading.weights);
+  for (auto& row : reading.weights) {
+    std::ranges::replace_if(row, [&](double weight) { return std::abs(weight) < residue; }, 0.0);
+  }
+}
+
+Cause split_unknown(const std::string& objective) {
+  return {"split-unknown",
+          text("the weights of ", objective,
+               " depend on the micro-batches, but the forward passes did not hold each row once."),
+          "check that no row is dropped or repeated, and give the micro-batches as the batch's "
+          "split."};
+}
+
+}  // namespace
+
+Study::Study(std::shared_ptr<const Task> task, const Batch& batch, const Planted& policy,
+             const TokenLoss& loss, Precision type)
+    : task_(std::move(task)), old_policy_(policy) {
+  require(
+      !task_->depends_on_log_probs() || (loss.label_smoothing == 0 && loss.z_loss == 0),
+      task_->operation(),
+      ": the objective is a function of plain log-probabilities. Leave label_smoothing and "
+      "z_loss out of the options; a preference's own label smoothing belongs to its objective.");
+  const auto& rows = task_->rows();
+  std::vector<int> lengths(rows.size());
+  std::ranges::transform(rows, lengths.begin(), &SampleShape::length);
+  const TokenLoss plain{.temperature = loss.temperature, .soft_cap = loss.soft_cap};
+  log_probs_.old = log_probs_.policy = completion_log_probs(batch, policy, loss, lengths);
+  if (!loss.model_logits.empty()) old_policy_.logits = loss.model_logits;
+
+  reference_ = other_policy(batch, policy, loss, task_->reference_aim(), type);
+  log_probs_.reference = completion_log_probs(batch, reference_, plain, lengths);
+
+  double lowest = 0;
+  for (const auto& row : log_probs_.policy) lowest = std::min(lowest, std::ranges::min(row));
+  const double error = log_ratio_error(std::max(type, Precision::float32), lowest);
+  for (int attempt = 0; const auto aim = task_->old_aim(error, attempt); ++attempt) {
+    require(attempt < kAttempts, task_->operation(), ": in ", facts(type).name,
+            ", the old policy's ratios cannot be kept clear of the clip edges on this batch. Use "
+            "a finer type, fewer tokens or a wider clip range.");
+    on_policy_ = false;
+    old_policy_ = other_policy(batch, policy, loss, *aim, type);
+    log_probs_.old = completion_log_probs(batch, old_policy_, plain, lengths);
+    if (task_->clear_of_edges(log_probs_, error)) break;
+  }
+
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const auto& ids = batch.sequences[i];
+    samples_.push_back({.prompt = {ids.begin(), ids.begin() + rows[i].prompt},
+                        .completion = {ids.begin() + rows[i].prompt, ids.end()},
+                        .group = rows[i].group,
+                        .reward = rows[i].reward,
+                        .truncated = rows[i].truncated,
+                        .old_log_probs = log_probs_.old[i],
+                        .reference_log_probs = log_probs_.reference[i]});
+  }
+  // What the closed form refuses is refused before the step runs.
+  task_->weights(log_probs_, task_->microbatches({}));
+}
+
+Measured Study::judge(Reading reading, std::optional<Precision> log_probs) const {
+  const auto split = task_->microbatches(reading.split);
+  Objective intended(task_->weights(log_probs_, split), "the weights of " + task_->description());
+  if (!reading.no_reading && !split && task_->needs_microbatches()) {
+    reading = without_reading(std::move(reading), split_unknown(task_->description()));
+  }
+  task_->note_limits(log_probs_, split, reading);
+  if (!reading.no_reading) {
+    drop_residues(reading);
+    allow_for_rounding(intended.weights, split, log_probs.value_or(reading.precision), reading);
+    VariantSearch search(reading, intended.weights);
+    task_->vary(log_probs_, split, search);
+    intended.rivals = search.rivals();
+  }
+  reading.objective = intended;
+  return {make_report(std::move(reading)), std::move(intended)};
+}
+
+void Study::allow_for_rounding(const Weights& intended, const std::optional<Split>& split,
+                               Precision type, Reading& reading) const {
+  std::vector<double> allowance(intended.size());
+  // Errors add up in a ratio if they have one sign, and in a margin if a pair's have opposite ones.
+  for (const auto& signs : {std::array{1, 1}, {1, -1}, {-1, 1}, {-1, -1}}) {
+    LogProbs moved = log_probs_;
+    for (size_t i = 0; i < moved.policy.size(); ++i) {
+      for (double& value : moved.policy[i]) {
+        value += signs[i % 2] * log_ratio_error(type, value);
+      }
+    }
+    if (on_policy_) moved.old = moved.policy;
+    const Weights weights = task_->weights(moved, split);
+    for (size_t i = 0; i < weights.size(); ++i) {
+      for (size_t t = 0; t < weights[i].size(); ++t) {
+        allowance[i] = std::max(allowance[i], std::abs(weights[i][t] - intended[i][t]));
+      }
+    }
+  }
+  const double mean = mean_size(intended);
+  double largest = 0;
+  for (size_t i = 0; i < allowance.size(); ++i) {
+    reading.rounding[i] += allowance[i];
+    const auto [least, most] = std::ranges::minmax(intended[i]);
+    largest = std::max(largest, allowance[i] / std::max({mean, -least, most}));
+  }
+  // An error in a margin moves whole rows, so it does not average out of the common scale.
+  if (!is_half(reading.precision) && reading.tolerance == facts(reading.precision).tolerance) {
+    reading.tolerance = std::max(reading.tolerance, largest);
+  }
+}
+
+}  // namespace xray::detail

@@ -1,0 +1,38 @@
+// A task on a planted probe: what the step is given, and what its reading is judged against.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "xray/samples/sample_objective.hpp"
+
+namespace xray::detail {
+
+class Study {
+ public:
+  /// `batch` comes from the task's layout. `type` is the coarser of the probe's two types.
+  Study(std::shared_ptr<const Task> task, const Batch& batch, const Planted& policy,
+        const TokenLoss& loss, Precision type);
+
+  const std::vector<Sample>& samples() const { return samples_; }
+  const Planted& reference() const { return reference_; }
+  const Planted& old_policy() const { return old_policy_; }
+
+  /// `log_probs` is the type in which the step works out log-probabilities, if that is known to be
+  /// finer than the coarsest of the reading.
+  Measured judge(Reading reading, std::optional<Precision> log_probs = {}) const;
+
+ private:
+  /// Weights that depend on log-probabilities inherit their rounding.
+  void allow_for_rounding(const Weights& intended, const std::optional<Split>& split,
+                          Precision type, Reading& reading) const;
+
+  std::shared_ptr<const Task> task_;
+  Planted reference_;
+  Planted old_policy_;
+  bool on_policy_ = true;
+  LogProbs log_probs_;
+  std::vector<Sample> samples_;
+};
+
+}  // namespace xray::detail

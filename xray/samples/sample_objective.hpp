@@ -1,0 +1,87 @@
+// A task is a batch of prompts and completions with its objective, before it has ids.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "token_xray/samples.hpp"
+#include "xray/samples/reference_policy.hpp"
+#include "xray/samples/variant_search.hpp"
+#include "xray/tracing/layout.hpp"
+
+namespace xray::detail {
+
+struct SampleShape {
+  int prompt = 0;
+  int length = 0;
+  int group = 0;
+  double reward = 0;
+  bool truncated = false;
+  bool trains_prompt = false;
+};
+
+/// Of the completion tokens.
+struct LogProbs {
+  Weights policy;
+  Weights old;
+  Weights reference;
+};
+
+class Task {
+ public:
+  /// `groups` lists each prompt's completion lengths. Errors name `operation`.
+  Task(std::string operation, const std::vector<std::vector<int>>& groups,
+       const std::vector<int>& prompts);
+  virtual ~Task() = default;
+
+  const std::string& operation() const { return operation_; }
+  const std::vector<SampleShape>& rows() const { return rows_; }
+
+  /// Takes the EOS id and the seed from `data`, and refuses the rest, which the task decides.
+  Layout layout(const DeclaredData& data) const;
+
+  virtual std::string description() const = 0;
+  /// Whether the weights depend on the log-probabilities.
+  virtual bool depends_on_log_probs() const { return true; }
+
+  /// Where the reference should stand.
+  virtual Aim reference_aim() const;
+  /// The same for the old policy, if it is not the policy. A token's log-ratio may be wrong by
+  /// `error`, and each `attempt` gives another aim.
+  virtual std::optional<Aim> old_aim(double /*error*/, int /*attempt*/) const { return {}; }
+  virtual bool clear_of_edges(const LogProbs&, double /*error*/) const { return true; }
+
+  /// The micro-batches as the closed form takes them, or none if the forward passes do not tell.
+  virtual std::optional<Split> microbatches(const Split& /*observed*/) const { return {}; }
+  virtual bool needs_microbatches() const { return false; }
+  /// The intended weights, in the shape of the report's.
+  virtual Weights weights(const LogProbs& log_probs, const std::optional<Split>& split) const = 0;
+  /// Offers the known variants of the objective.
+  virtual void vary(const LogProbs&, const std::optional<Split>&, VariantSearch&) const {}
+  /// Adds to the reading what this batch cannot show.
+  virtual void note_limits(const LogProbs&, const std::optional<Split>&, Reading&) const {}
+
+ protected:
+  /// Each row's log-ratios vary from token to token, and add up to its total.
+  Aim aim_at_totals(const std::vector<double>& totals, double spread) const;
+  int longest() const;
+
+  std::vector<SampleShape> rows_;
+
+ private:
+  std::string operation_;
+};
+
+/// The observed forward passes as micro-batches of units, where unit u is known by row u · stride.
+/// A pass that repeats an earlier one is a recomputation. None unless each unit is there once.
+std::optional<Split> partition_of(const Split& observed, int units, int stride = 1);
+
+/// A mean over rows in each micro-batch, and then over micro-batches that differ in size.
+Cause uneven_microbatches();
+
+/// A β · margin for each pair or row: of both signs, and on both sides of the hinge at 1.
+double planted_margin(size_t index);
+
+}  // namespace xray::detail

@@ -1,0 +1,7 @@
+#include "xray/support/version.hpp"
+
+namespace xray::detail {
+
+std::string version() { return TOKEN_XRAY_VERSION; }
+
+}  // namespace xray::detail

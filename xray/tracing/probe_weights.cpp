@@ -1,0 +1,128 @@
+#include "xray/tracing/probe_weights.hpp"
+
+#include <algorithm>
+#include <cassert>
+#include <cmath>
+#include <numeric>
+
+#include "xray/support/shuffle.hpp"
+
+namespace xray::detail {
+namespace {
+
+/// Every number is a sum of four squares (Lagrange).
+std::array<int, kBallast> four_squares(int sum) {
+  for (int a = 0;; ++a) {
+    for (int b = 0; b <= a; ++b) {
+      for (int c = 0; c <= b; ++c) {
+        const int rest = sum - a * a - b * b - c * c;
+        const int d = std::lround(std::sqrt(std::max(rest, 0)));
+        if (d * d == rest && d <= c) return {a, b, c, d};
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Planted plant(const Batch& batch, const Planting& planting) {
+  const int vocab = batch.vocab;
+  const bool float16 =
+      planting.stored == Precision::float16 || planting.computed == Precision::float16;
+  Planted planted{.vocab = vocab,
+                  .hidden = (vocab + kCarriers + kBallast + 7) / 8 * 8,
+                  .shrink = planting.shrink.value_or(float16 ? 1 : 1024)};
+  planted.ballast = four_squares(planted.hidden - 1);
+
+  std::mt19937_64 random(batch.layout.seed);
+  for (const int place : permutation(vocab, random)) planted.carrier.push_back(place % kCarriers);
+
+  // Where many tokens add into one half-precision cell, a weight absorbs the small softmax terms
+  // that follow it. Ordinary ids then get e^-5 of the probability, so that little can be lost.
+  const bool lossy = !batch.unique_ids && (is_half(planting.stored) || float16);
+  const double ordinary = -std::round(std::log(vocab) + (lossy ? 5 : 0));
+  constexpr std::array<double, kSinks> kSinkLogits{0, -0.5, -1.5};
+  random.seed(planting.logit_seed);
+  for (int c = 0; c < kCarriers; ++c) {
+    for (int id = 0; id < vocab; ++id) {
+      const int sink = id - batch.first_sink();
+      const double logit = sink >= 0 && sink < kSinks
+                               ? kSinkLogits[(sink + c) % kSinks]
+                               : ordinary + (static_cast<int>(random() % 17) - 8) / 16.0;
+      planted.logits.push_back(logit + (c - 3) / 4.0);
+    }
+  }
+  return planted;
+}
+
+std::vector<double> embedding_weights(const Planted& planted) {
+  std::vector<double> weights(static_cast<size_t>(planted.vocab) * planted.hidden);
+  for (size_t id = 0; id < planted.vocab; ++id) {
+    double* carriers = &weights[id * planted.hidden + planted.vocab];
+    carriers[planted.carrier[id]] = planted.shrink;
+    for (int j = 0; j < kBallast; ++j)
+      carriers[kCarriers + j] = planted.ballast[j] * planted.shrink;
+  }
+  return weights;
+}
+
+std::vector<double> norm_gain(const Planted& planted) {
+  std::vector<double> gain(planted.hidden);
+  std::fill_n(gain.begin(), planted.vocab, 1.0);
+  std::fill_n(gain.begin() + planted.vocab, kCarriers, 1 / planted.shrink);
+  return gain;
+}
+
+std::vector<double> head_weights(const Planted& planted) {
+  std::vector<double> weights(static_cast<size_t>(planted.vocab) * planted.hidden);
+  for (size_t id = 0; id < planted.vocab; ++id) {
+    double* row = &weights[id * planted.hidden];
+    row[id] = 1;
+    for (int c = 0; c < kCarriers; ++c) {
+      row[planted.vocab + c] = planted.logits_of(c)[id] * planted.shrink;
+    }
+  }
+  return weights;
+}
+
+std::array<double, kCarriers + kBallast> carrier_gradient(const Planted& planted, int id,
+                                                          std::span<const double> summed_row) {
+  std::array<double, kCarriers + kBallast> gradient{};
+  for (int c = 0; c < kCarriers; ++c) {
+    gradient[c] = std::transform_reduce(summed_row.begin(), summed_row.end(),
+                                        planted.logits_of(c).begin(), 0.0);
+  }
+  // The norm removes the part along the embedding row itself.
+  const double along = gradient[planted.carrier[id]] / planted.hidden;
+  gradient[planted.carrier[id]] -= along;
+  for (int j = 0; j < kBallast; ++j) gradient[kCarriers + j] = -planted.ballast[j] * along;
+  return gradient;
+}
+
+void backpropagate(const Planted& planted, std::span<const double> summed,
+                   std::span<double> embedding, std::span<double> head) {
+  const size_t vocab = planted.vocab;
+  const size_t hidden = planted.hidden;
+  assert(summed.size() == vocab * vocab && embedding.size() == vocab * hidden &&
+         head.size() == embedding.size());
+  const double scale = 1 / planted.shrink;
+  std::vector<double> by_carrier(kCarriers * vocab);
+  for (size_t a = 0; a < vocab; ++a) {
+    const auto row = summed.subspan(a * vocab, vocab);
+    double* pooled = &by_carrier[planted.carrier[a] * vocab];
+    double* out = &embedding[a * hidden];
+    for (size_t b = 0; b < vocab; ++b) {
+      out[b] = row[b] * scale;
+      pooled[b] += out[b];
+    }
+    out += vocab;
+    for (const double value : carrier_gradient(planted, a, row)) *out++ = value * scale;
+    std::fill_n(out, hidden - vocab - kCarriers - kBallast, 0.0);
+  }
+  std::ranges::fill(head, 0.0);
+  for (size_t b = 0; b < vocab; ++b) {
+    for (int c = 0; c < kCarriers; ++c) head[b * hidden + vocab + c] = by_carrier[c * vocab + b];
+  }
+}
+
+}  // namespace xray::detail

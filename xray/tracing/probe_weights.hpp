@@ -1,0 +1,68 @@
+// The weights that turn a LLaMA into a gauge. With the attention and MLP outputs at zero, the first
+// V entries of row a of the embedding gradient are the summed logit gradient of input id a, divided
+// by `shrink`. docs/method.md derives this.
+//
+// The hidden state's columns: V read columns | kCarriers carriers | kBallast ballast | zeros.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "xray/support/precision.hpp"
+#include "xray/tracing/tracer.hpp"
+
+namespace xray::detail {
+
+inline constexpr int kCarriers = 7;
+inline constexpr int kBallast = 4;
+/// The final norm's epsilon: too small to move a mean square of 1 or more.
+inline constexpr double kNormEpsilon = 1e-20;
+
+/// Every value is exact in bfloat16 and float16.
+struct Planted {
+  int vocab = 0;
+  int hidden = 0;
+  /// [V] which carrier, and so which logit vector, each id has.
+  std::vector<uint8_t> carrier;
+  /// [kCarriers, V]
+  std::vector<double> logits;
+  /// Integers that make each embedding row's mean square exactly shrink², so the norm is exact.
+  std::array<int, kBallast> ballast{};
+  /// A power of two that divides the gradient of the embedding and the head, to keep clipping idle.
+  double shrink = 1;
+
+  std::span<const double> logits_of(int c) const {
+    return std::span(logits).subspan(static_cast<size_t>(c) * vocab, vocab);
+  }
+};
+
+struct Planting {
+  /// The types of the parameters and of the forward pass.
+  Precision stored = Precision::float64;
+  Precision computed = Precision::float64;
+  /// Default: 1024, and 1 where float16 would underflow.
+  std::optional<double> shrink;
+  /// Another seed gives the same carriers with other logits.
+  uint64_t logit_seed = 0;
+};
+
+Planted plant(const Batch& batch, const Planting& planting = {});
+
+std::vector<double> embedding_weights(const Planted& planted);  ///< [V, hidden]
+std::vector<double> norm_gain(const Planted& planted);          ///< [hidden]
+std::vector<double> head_weights(const Planted& planted);       ///< [V, hidden]
+
+/// The gradient of the embedding and of the head, each [V, hidden], that the logit gradient
+/// `summed` gives. `summed` is [V, V], and its row a is the sum over all tokens whose input is id
+/// a.
+void backpropagate(const Planted& planted, std::span<const double> summed,
+                   std::span<double> embedding, std::span<double> head);
+
+/// The columns after the read columns of one row of that embedding gradient, times `shrink`.
+std::array<double, kCarriers + kBallast> carrier_gradient(const Planted& planted, int id,
+                                                          std::span<const double> summed_row);
+
+}  // namespace xray::detail

@@ -1,0 +1,128 @@
+#include <algorithm>
+#include <cmath>
+
+#include "intended/require.hpp"
+#include "xray/support/format.hpp"
+#include "xray/verdict/diagnosis.hpp"
+
+namespace xray::detail {
+namespace {
+
+/// A fault may pass if it is within the tolerance of the measurement, which has an error of its
+/// own.
+constexpr double kMargin = 1.5;
+constexpr int kLargestGroupTried = 8;
+
+/// The reductions that only a token mean is mistaken for.
+void add_reductions(const Comparison& loose, std::vector<std::string>& spots) {
+  const Reading& reading = loose.reading;
+  const std::vector<int>& targets = reading.targets;
+  const int sequences = targets.size();
+  const RowLevels rows = row_levels(loose, intended::token_mean(targets));
+  const auto hides = [&](const Split& split, bool by_rank) {
+    std::vector<std::pair<std::vector<int>, double>> groups;
+    for (const auto& rank : split) {
+      for (size_t pass = 0; pass < std::max<size_t>(rank.size(), by_rank); ++pass) {
+        if (!by_rank || pass == 0) groups.emplace_back();
+        if (pass == rank.size()) continue;
+        for (const int i : rank[pass]) {
+          groups.back().first.push_back(i);
+          groups.back().second += targets[i];
+        }
+      }
+    }
+    std::vector<double> weights(sequences);
+    for (const auto& [group, held] : groups) {
+      for (const int i : group) weights[i] += 1 / (held * groups.size());
+    }
+    return groups.size() > 1 && rows.fits(weights, reading.shape_only ? rows.scale_of(weights) : 1);
+  };
+
+  if (sequences == 1 || hides(intended::microbatches(sequences, 1), false)) {
+    spots.emplace_back("a mean of sequence means");
+  }
+  std::vector<int> sizes, strides;
+  for (int size = 2; size <= std::min(sequences - 1, kLargestGroupTried); ++size) {
+    if (hides(intended::microbatches(sequences, size), false)) sizes.push_back(size);
+    Split dealt(size, {{}});
+    for (int i = 0; i < sequences; ++i) dealt[i % size][0].push_back(i);
+    if (hides(dealt, true)) strides.push_back(size);
+  }
+  if (hides(reading.split, false)) {
+    spots.emplace_back("a mean of micro-batch means, since they hold equally many targets");
+  } else if (!sizes.empty()) {
+    spots.push_back("a mean of micro-batch means, in micro-batches of " + listed(sizes));
+  }
+  if (hides(reading.split, true)) {
+    spots.emplace_back("a per-rank mean, since the ranks hold equally many targets");
+  } else if (!strides.empty() && reading.split.size() != 1) {
+    spots.push_back("a per-rank mean on " + listed(strides) + " ranks");
+  }
+  if (reading.shape_only) return;
+  if (1 / (loose.total + 1) <= loose.tolerance) spots.emplace_back("a count that is off by one");
+  if (sequences / (loose.total + sequences) <= loose.tolerance) {
+    spots.emplace_back("labels that are counted before the shift");
+  }
+}
+
+void add_resolution(const Comparison& comparison, const Weights& intended,
+                    std::vector<std::string>& spots) {
+  const Reading& reading = comparison.reading;
+  const double floor = size_floor(intended);
+  double rounding = 0;
+  std::vector<int> faint;
+  for (int i = 0; i < std::ssize(intended); ++i) {
+    bool lost = false;
+    for (const double weight : intended[i]) {
+      const double size = std::max(std::abs(weight), floor);
+      rounding = std::max(rounding, reading.rounding[i] / size);
+      lost |= std::abs(weight) > 1e-12 * floor &&
+              std::abs(weight) <= kMargin * (comparison.tolerance * size + reading.rounding[i]);
+    }
+    if (lost) faint.push_back(i);
+  }
+  // An error may hide behind the allowance, and behind as much rounding of the other sign.
+  if (is_half(reading.precision) || rounding > comparison.tolerance / 20) {
+    const double own = 2 * facts(reading.precision).roundoff;
+    spots.push_back(text("an error of less than ",
+                         rounded(comparison.tolerance + 2 * (own + rounding), 2),
+                         " in a single weight, from rounding in ", facts(reading.precision).name));
+  }
+  if (!faint.empty()) {
+    spots.push_back("the loss of weights too small to measure, in sequences " + listed(faint));
+  }
+  size_t pooled = 0;
+  for (const auto& targets : reading.pooled) pooled += targets.size();
+  if (pooled > 0) {
+    spots.push_back(text("errors that cancel among ", pooled, " targets that share pairs of ids"));
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> blind_spots(const Comparison& comparison, const Objective& intended) {
+  const Reading& reading = comparison.reading;
+  const Comparison loose(reading, kMargin * comparison.tolerance);
+  std::vector<std::string> spots;
+  if (reading.shape_only) spots.emplace_back("any common factor: the scale is unknown");
+  const auto fits = [&](const Weights& weights) {
+    return loose.against(weights, reading.shape_only ? loose.scale_of(weights) : 1).fits;
+  };
+  if (fits(intended::token_mean(reading.targets))) {
+    const bool meant = intended.weights == intended::token_mean(reading.targets);
+    if (!meant) spots.emplace_back("a token mean");
+    add_reductions(loose, spots);
+  }
+  for (const auto* rivals : {&intended.rivals, &reading.rivals}) {
+    for (const Rival& rival : *rivals) {
+      if (!fits(rival.weights)) continue;
+      spots.push_back(rival.cause.text);
+      if (spots.back().ends_with('.')) spots.back().pop_back();
+    }
+  }
+  add_resolution(comparison, intended.weights, spots);
+  spots.insert(spots.end(), reading.blind_spots.begin(), reading.blind_spots.end());
+  return spots;
+}
+
+}  // namespace xray::detail

@@ -1,7 +1,0 @@
-#include "xray/version.hpp"
-
-namespace xray::detail {
-
-std::string version() { return TOKEN_XRAY_VERSION; }
-
-}  // namespace xray::detail
