@@ -11,7 +11,7 @@
 #include "ddp/crew.hpp"
 #include "ddp/serve.hpp"
 #include "ddp/torchrun.hpp"
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

@@ -5,6 +5,7 @@
 #include "probe_model/probe_state.hpp"
 #include "token_xray/ddp.hpp"
 #include "xray/ranks/merge_ranks.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace detail {

@@ -3,6 +3,7 @@
 #include "probe_model/update_watch.hpp"
 #include "token_xray/ddp_updates.hpp"
 #include "xray/ranks/merge_ranks.hpp"
+#include "xray/support/require.hpp"
 #include "xray/updates/merge_updates.hpp"
 
 namespace xray {

@@ -2,6 +2,7 @@
 
 #include "intended/require.hpp"
 #include "token_xray/ranks.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 

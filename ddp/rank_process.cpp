@@ -16,7 +16,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

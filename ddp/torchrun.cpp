@@ -10,7 +10,7 @@
 
 #include "ddp/gloo.hpp"
 #include "ddp/serve.hpp"
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

@@ -7,8 +7,6 @@
 namespace xray::intended {
 namespace {
 
-using detail::require;
-
 /// Of the values that are not missing. Equal values have exactly their mean and no deviation.
 struct Statistics {
   int count = 0;

@@ -8,6 +8,8 @@
 namespace xray::detail {
 namespace {
 
+using intended::require;
+
 std::vector<double> zeros(std::string_view operation, int length) {
   require(length >= 0, operation, ": a completion cannot have ", length, " tokens.");
   return std::vector<double>(length);

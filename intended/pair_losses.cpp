@@ -8,6 +8,7 @@ namespace xray::detail {
 namespace {
 
 using intended::Preference;
+using intended::require;
 
 /// F(v) and F'(v): the f-divergence turns each log-ratio into a score.
 struct Score {

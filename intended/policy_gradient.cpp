@@ -6,6 +6,9 @@
 #include "intended/rows.hpp"
 
 namespace xray::detail {
+
+using intended::require;
+
 namespace {
 
 using intended::KlTerm;

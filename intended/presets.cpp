@@ -7,8 +7,6 @@ namespace xray::intended {
 namespace {
 
 using detail::named;
-using detail::require;
-using detail::text;
 using Count = Normaliser::Count;
 using Estimator = KlTerm::Estimator;
 using Kind = Surrogate::Kind;

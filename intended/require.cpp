@@ -2,6 +2,8 @@
 
 namespace xray::detail {
 
+using intended::require;
+
 double total_targets(std::string_view operation, const std::vector<int>& targets) {
   double total = 0;
   for (size_t i = 0; i < targets.size(); ++i) {

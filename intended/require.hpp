@@ -1,4 +1,4 @@
-// Checks of user input.
+// Checks of the closed forms' input. This folder depends on no other, so it has its own `require`.
 #pragma once
 
 #include <sstream>
@@ -9,7 +9,7 @@
 
 #include "token_xray/intended.hpp"
 
-namespace xray::detail {
+namespace xray::intended {
 
 /// The parts, streamed one after another.
 template <class... Parts>
@@ -25,6 +25,10 @@ template <class... Parts>
 void require(bool holds, const Parts&... parts) {
   if (!holds) throw std::invalid_argument(text(parts...));
 }
+
+}  // namespace xray::intended
+
+namespace xray::detail {
 
 /// N. Refuses negative counts and N = 0.
 double total_targets(std::string_view operation, const std::vector<int>& targets);

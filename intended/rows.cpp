@@ -2,6 +2,8 @@
 
 namespace xray::detail {
 
+using intended::require;
+
 void require_finite(std::string_view operation, std::string_view name, double value) {
   require(std::isfinite(value), operation, ": ", name, " must be finite, but is ", value, ".");
 }

@@ -33,9 +33,9 @@ Value named(std::string_view operation, std::string_view setting, std::string_vi
     if (key == name) return value;
   }
   std::string names;
-  for (const auto& entry : known) names += text(names.empty() ? "" : ", ", entry.first);
-  throw std::invalid_argument(
-      text(operation, ": unknown ", setting, " \"", name, "\". The known ones are ", names, "."));
+  for (const auto& entry : known) names += intended::text(names.empty() ? "" : ", ", entry.first);
+  throw std::invalid_argument(intended::text(operation, ": unknown ", setting, " \"", name,
+                                             "\". The known ones are ", names, "."));
 }
 
 void require_finite(std::string_view operation, std::string_view name, double value);

@@ -7,8 +7,6 @@
 namespace xray::intended {
 namespace {
 
-using detail::require;
-
 constexpr int64_t kMaxSlots = int64_t{1} << 24;
 
 void require_order(std::string_view operation, const std::vector<int>& order, int samples) {

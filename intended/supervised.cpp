@@ -7,7 +7,6 @@
 namespace xray::intended {
 namespace {
 
-using detail::require;
 using detail::require_split;
 using detail::total_targets;
 

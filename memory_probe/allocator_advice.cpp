@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

@@ -8,8 +8,8 @@
 #include <array>
 #include <cstdlib>
 
-#include "intended/require.hpp"
 #include "probe_model/versions.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

@@ -6,10 +6,10 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "intended/require.hpp"
 #include "memory_probe/peak_gauge.hpp"
 #include "memory_probe/recovery.hpp"
-#include "xray/support/byte_text.hpp"
+#include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace {

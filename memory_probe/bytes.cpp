@@ -4,9 +4,9 @@
 #include <mutex>
 #include <sstream>
 
-#include "intended/require.hpp"
 #include "memory_probe/peak_gauge.hpp"
-#include "xray/support/byte_text.hpp"
+#include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace {

@@ -6,9 +6,9 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "intended/require.hpp"
 #include "memory_probe/peak_gauge.hpp"
 #include "memory_probe/recovery.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace {

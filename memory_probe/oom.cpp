@@ -4,12 +4,12 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "intended/require.hpp"
 #include "memory_probe/faulty_trial.hpp"
 #include "memory_probe/meter.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/recording_optimizer.hpp"
 #include "xray/oom/oom_sweep.hpp"
+#include "xray/support/require.hpp"
 #include "xray/tracing/sequence_finder.hpp"
 
 namespace xray {

@@ -5,6 +5,7 @@
 #include "token_xray/oom.hpp"
 #include "xray/oom/oom_ranks.hpp"
 #include "xray/ranks/merge_ranks.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 

@@ -5,8 +5,8 @@
 
 #include <unordered_set>
 
-#include "intended/require.hpp"
-#include "xray/support/byte_text.hpp"
+#include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace detail {

@@ -2,7 +2,7 @@
 
 #include <torch/torch.h>
 
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

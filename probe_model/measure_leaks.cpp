@@ -1,12 +1,12 @@
 // Leaks on the live probe.
 #include <torch/torch.h>
 
-#include "intended/require.hpp"
 #include "probe_model/attention_rule.hpp"
 #include "probe_model/leak_taps.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/trial.hpp"
 #include "probe_model/versions.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace detail {

@@ -4,9 +4,9 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/torch.h>
 
-#include "intended/require.hpp"
 #include "probe_model/leak_taps.hpp"
 #include "probe_model/versions.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace {

@@ -3,11 +3,11 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <torch/torch.h>
 
-#include "intended/require.hpp"
 #include "probe_model/attention_rule.hpp"
 #include "probe_model/autocast.hpp"
 #include "probe_model/llama.hpp"
 #include "probe_model/probe_state.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace detail {

@@ -4,7 +4,6 @@
 
 #include <mutex>
 
-#include "intended/require.hpp"
 #include "probe_model/autocast.hpp"
 #include "probe_model/large_tensors.hpp"
 #include "probe_model/probe_state.hpp"
@@ -12,6 +11,7 @@
 #include "probe_model/types.hpp"
 #include "probe_model/versions.hpp"
 #include "xray/report/reading_causes.hpp"
+#include "xray/support/require.hpp"
 #include "xray/tracing/sequence_finder.hpp"
 
 namespace xray::detail {

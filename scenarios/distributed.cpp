@@ -2,6 +2,7 @@
 #include "scenarios/collate.hpp"
 #include "scenarios/scenario.hpp"
 #include "token_xray/token_xray.hpp"
+#include "xray/verdict/objectives.hpp"
 
 namespace xray::scenarios {
 namespace {

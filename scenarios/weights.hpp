@@ -3,6 +3,7 @@
 
 #include "scenarios/scenario.hpp"
 #include "token_xray/measure.hpp"
+#include "xray/verdict/objectives.hpp"
 
 namespace xray::scenarios {
 

@@ -3,10 +3,10 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/pair.h>
 
-#include "intended/require.hpp"
 #include "python/src/binder.hpp"
 #include "xray/leaks/leak_panel.hpp"
 #include "xray/leaks/leak_recorder.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::python {
 namespace {

@@ -3,9 +3,9 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/variant.h>
 
-#include "intended/require.hpp"
 #include "python/src/binder.hpp"
 #include "xray/oom/oom_sweep.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::python {
 namespace {

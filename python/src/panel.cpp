@@ -6,6 +6,7 @@
 #include "xray/panels/exit_status.hpp"
 #include "xray/support/files.hpp"
 #include "xray/verdict/message.hpp"
+#include "xray/verdict/objectives.hpp"
 
 namespace xray::python {
 namespace {

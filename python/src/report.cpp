@@ -1,11 +1,11 @@
 // Readings, reports and verdicts.
 #include <nanobind/stl/filesystem.h>
 
-#include "intended/require.hpp"
 #include "python/src/binder.hpp"
 #include "xray/panels/panel.hpp"
 #include "xray/report/reading.hpp"
 #include "xray/report/reading_causes.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::python {
 namespace {

@@ -1,8 +1,8 @@
 // Updates and epochs: the core reads and judges, and Python watches the loop.
 #include <nanobind/ndarray.h>
 
-#include "intended/require.hpp"
 #include "python/src/binder.hpp"
+#include "xray/support/require.hpp"
 #include "xray/updates/merge_updates.hpp"
 #include "xray/updates/update_causes.hpp"
 #include "xray/updates/update_recorder.hpp"

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from token_xray._api.oom import OomReport as OomReport
     from token_xray._api.oom import assert_survives_oom as assert_survives_oom
     from token_xray._api.oom import sweep_oom as sweep_oom
+    from token_xray._api.samples import xray_samples as xray_samples
+    from token_xray._api.trainer import xray_trainer as xray_trainer
     from token_xray._api.updates import Epoch as Epoch
     from token_xray._api.updates import Update as Update
     from token_xray._api.updates import measure_ddp_update as measure_ddp_update
@@ -28,8 +30,6 @@ if TYPE_CHECKING:
     from token_xray._ranks.rank_states import RankFailure as RankFailure
     from token_xray._results.leak_report import LeakReport as LeakReport
     from token_xray._results.report import Report as Report
-    from token_xray._trainers.trainer import xray_trainer as xray_trainer
-    from token_xray._trials.sample_trial import xray_samples as xray_samples
 
 # Each name's module is imported on first use, so that the closed forms need no torch.
 _HOMES = {
@@ -52,8 +52,8 @@ _HOMES = {
     "unpaired_preferences": "_objectives.sample_batches",
     "xray": "_api.measure",
     "xray_ddp": "_api.ddp",
-    "xray_samples": "_trials.sample_trial",
-    "xray_trainer": "_trainers.trainer",
+    "xray_samples": "_api.samples",
+    "xray_trainer": "_api.trainer",
     "xray_updates": "_api.measure",
 }
 __all__ = list(_HOMES)

@@ -204,7 +204,8 @@ def second_update():
 
 def replayed_trainer():
     import transformers
-    from token_xray._scenarios._parts import one_update, tokenizer
+    from token_xray._probes.word_tokenizer import tokenizer
+    from token_xray._scenarios._parts import one_update
 
     config = transformers.LlamaConfig(
         vocab_size=64, hidden_size=32, intermediate_size=8, num_hidden_layers=1, head_dim=2

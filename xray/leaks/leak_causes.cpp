@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "intended/require.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

@@ -3,12 +3,12 @@
 #include <climits>
 #include <cmath>
 
-#include "intended/require.hpp"
 #include "xray/leaks/leak_batch.hpp"
 #include "xray/leaks/leak_panel.hpp"
 #include "xray/leaks/leak_reading.hpp"
 #include "xray/report/json.hpp"
 #include "xray/support/files.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace detail {

@@ -3,9 +3,9 @@
 #include <iomanip>
 #include <numeric>
 
-#include "intended/require.hpp"
 #include "xray/leaks/leak_reading.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/verdict/message.hpp"
 
 namespace xray {

@@ -4,8 +4,8 @@
 #include <bit>
 #include <cmath>
 
-#include "intended/require.hpp"
 #include "xray/report/reading_causes.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

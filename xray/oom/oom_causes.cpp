@@ -5,9 +5,9 @@
 #include <numeric>
 #include <set>
 
-#include "intended/require.hpp"
 #include "xray/report/reading_causes.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail::oom {
 namespace {

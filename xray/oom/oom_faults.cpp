@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "xray/support/byte_text.hpp"
+#include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 

@@ -6,9 +6,9 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "intended/require.hpp"
 #include "xray/oom/oom_causes.hpp"
 #include "xray/ranks/merge_ranks.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 

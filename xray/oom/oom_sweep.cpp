@@ -6,8 +6,10 @@
 
 #include "xray/oom/oom_causes.hpp"
 #include "xray/report/reading.hpp"
-#include "xray/support/byte_text.hpp"
+#include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/verdict/message.hpp"
+#include "xray/verdict/objectives.hpp"
 
 namespace xray {
 namespace detail {

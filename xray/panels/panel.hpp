@@ -58,11 +58,6 @@ Panel weight_panel(const Report& report, const Objective& intended, const Verdic
 /// How the verdict differs from what a scenario expects. Empty if it does not.
 std::string surprise_in(const Report& report, const Verdict& verdict, const Expectation& expected);
 
-/// The objectives behind check_token_mean, check_sequence_mean and check_pure_rescaling.
-Objective token_mean_objective(const Report& report);
-Objective sequence_mean_objective(const Report& report);
-Objective rescaling_objective(const Report& report);
-
 /// The export. The same panels give the same bytes.
 std::string export_json(const std::vector<Panel>& panels, const Versions& versions = {});
 

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <array>
 
-#include "intended/require.hpp"
 #include "xray/panels/panel.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

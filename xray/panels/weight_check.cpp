@@ -1,6 +1,7 @@
 #include "token_xray/detail/weight_check.hpp"
 
 #include "xray/panels/panel.hpp"
+#include "xray/verdict/objectives.hpp"
 
 namespace xray::detail {
 

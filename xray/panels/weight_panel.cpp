@@ -1,8 +1,8 @@
 #include "xray/panels/panel.hpp"
 #include "xray/report/json.hpp"
+#include "xray/report/weight_table.hpp"
 #include "xray/support/format.hpp"
 #include "xray/verdict/comparison.hpp"
-#include "xray/verdict/message.hpp"
 
 namespace xray::detail {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <numeric>
 
-#include "intended/require.hpp"
 #include "xray/readout/residual_check.hpp"
 #include "xray/readout/unintended_targets.hpp"
 #include "xray/report/reading_causes.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/support/version.hpp"
 
 namespace xray::detail {

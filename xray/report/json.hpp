@@ -4,8 +4,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "intended/require.hpp"
 #include "xray/report/reading.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 

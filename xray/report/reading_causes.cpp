@@ -1,6 +1,6 @@
 #include "xray/report/reading_causes.hpp"
 
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail::trouble {
 

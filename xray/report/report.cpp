@@ -7,8 +7,8 @@
 
 #include "xray/report/reading.hpp"
 #include "xray/report/reading_causes.hpp"
+#include "xray/report/weight_table.hpp"
 #include "xray/support/format.hpp"
-#include "xray/verdict/message.hpp"
 
 namespace xray {
 namespace detail {

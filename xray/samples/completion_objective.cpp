@@ -1,6 +1,6 @@
 // Rows with a prompt of their own: a token mean over the completions, and KTO.
-#include "intended/require.hpp"
 #include "xray/samples/sample_objective.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace {

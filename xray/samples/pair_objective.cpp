@@ -5,6 +5,7 @@
 #include "intended/rows.hpp"
 #include "xray/samples/sample_objective.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace {

@@ -7,6 +7,7 @@
 #include "xray/samples/rollout_variants.hpp"
 #include "xray/samples/sample_objective.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 namespace {

@@ -6,6 +6,7 @@
 #include "xray/samples/rollout_changes.hpp"
 #include "xray/samples/sample_objective.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "intended/rows.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray {
 

@@ -5,6 +5,7 @@
 #include "xray/report/json.hpp"
 #include "xray/report/saved_validation.hpp"
 #include "xray/support/files.hpp"
+#include "xray/verdict/objectives.hpp"
 
 namespace xray::detail {
 namespace {

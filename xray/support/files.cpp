@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

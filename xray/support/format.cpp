@@ -1,9 +1,10 @@
 #include "xray/support/format.hpp"
 
+#include <array>
 #include <cmath>
 #include <iomanip>
 
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 
@@ -27,6 +28,13 @@ std::string listed(const std::vector<int>& values) {
     list += text(i == 0 ? "" : i + 1 == values.size() ? " and " : ", ", values[i]);
   }
   return list;
+}
+
+std::string byte_text(double bytes) {
+  constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB"};
+  size_t unit = 0;
+  for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
+  return text(std::fixed, std::setprecision(unit == 0 ? 0 : 2), bytes, " ", kUnits[unit]);
 }
 
 }  // namespace xray::detail

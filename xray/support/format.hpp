@@ -19,4 +19,7 @@ std::string counted(long long count, std::string_view noun, std::string_view plu
 /// "2, 3 and 5"; a long list ends in "and 7 more".
 std::string listed(const std::vector<int>& values);
 
+/// Such as "512 B" or "1.50 MiB".
+std::string byte_text(double bytes);
+
 }  // namespace xray::detail

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 

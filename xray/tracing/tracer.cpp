@@ -4,7 +4,7 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 #include "xray/support/shuffle.hpp"
 
 namespace xray::detail {

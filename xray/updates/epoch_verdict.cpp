@@ -2,9 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "intended/require.hpp"
 #include "xray/report/select_sequences.hpp"
+#include "xray/report/weight_table.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/updates/update_causes.hpp"
 #include "xray/updates/update_text.hpp"
 #include "xray/verdict/comparison.hpp"

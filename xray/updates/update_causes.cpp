@@ -1,7 +1,7 @@
 #include "xray/updates/update_causes.hpp"
 
-#include "intended/require.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail::update_cause {
 

@@ -4,11 +4,11 @@
 #include <cmath>
 #include <numeric>
 
-#include "intended/require.hpp"
 #include "xray/readout/readout.hpp"
 #include "xray/report/reading_causes.hpp"
 #include "xray/report/select_sequences.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/updates/update_causes.hpp"
 #include "xray/verdict/comparison.hpp"
 

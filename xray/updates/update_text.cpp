@@ -3,9 +3,9 @@
 #include <iomanip>
 
 #include "xray/report/json.hpp"
+#include "xray/report/weight_table.hpp"
 #include "xray/support/format.hpp"
 #include "xray/verdict/comparison.hpp"
-#include "xray/verdict/message.hpp"
 
 namespace xray {
 namespace detail {

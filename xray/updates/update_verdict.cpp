@@ -1,13 +1,13 @@
 // The verdict on one update, and the stage at which its fault enters.
 #include <algorithm>
 
-#include "intended/require.hpp"
-#include "xray/panels/panel.hpp"
+#include "xray/support/require.hpp"
 #include "xray/updates/diagnose_update.hpp"
 #include "xray/updates/update_causes.hpp"
 #include "xray/updates/update_text.hpp"
 #include "xray/verdict/comparison.hpp"
 #include "xray/verdict/message.hpp"
+#include "xray/verdict/objectives.hpp"
 
 namespace xray {
 namespace detail {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "intended/require.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/verdict/diagnosis.hpp"
 
 namespace xray::detail {

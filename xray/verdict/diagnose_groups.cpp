@@ -3,8 +3,8 @@
 #include <numeric>
 #include <utility>
 
-#include "intended/require.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/verdict/diagnosis.hpp"
 
 namespace xray::detail {

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "intended/require.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/verdict/diagnosis.hpp"
 
 namespace xray::detail {

@@ -2,9 +2,9 @@
 #include <numeric>
 #include <set>
 
-#include "intended/require.hpp"
 #include "token_xray/sequences.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/verdict/diagnosis.hpp"
 
 namespace xray::detail {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "intended/require.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::detail {
 namespace {

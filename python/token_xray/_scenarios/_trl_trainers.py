@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from token_xray._scenarios._parts import one_update, tokenizer, train
+from token_xray._probes.word_tokenizer import tokenizer
+from token_xray._scenarios._parts import one_update, train
 
 _VOCAB = 32
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import token_xray
 from token_xray import _core
+from token_xray._probes.word_tokenizer import tokenizer
 from token_xray._scenarios import Scenario
-from token_xray._scenarios._parts import LENGTHS, token_mean_panel, tokenizer
+from token_xray._scenarios._parts import LENGTHS, token_mean_panel
 
 _STEPS = 4
 

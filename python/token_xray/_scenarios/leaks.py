@@ -6,8 +6,9 @@ from typing import Any
 
 import token_xray
 from token_xray import _core
+from token_xray._probes.word_tokenizer import tokenizer, words
 from token_xray._scenarios import Scenario, Skip
-from token_xray._scenarios._parts import one_update, tokenizer, train, words
+from token_xray._scenarios._parts import one_update, train
 
 _LENGTHS = [5, 7, 4]
 _ALL_EARLIER = [(1, 0), (2, 0), (2, 1)]

@@ -5,15 +5,9 @@ from typing import Any
 
 import token_xray
 from token_xray import _core
+from token_xray._probes.word_tokenizer import tokenizer, words
 from token_xray._scenarios import Scenario
-from token_xray._scenarios._parts import (
-    LENGTHS,
-    one_update,
-    token_mean_panel,
-    tokenizer,
-    train,
-    words,
-)
+from token_xray._scenarios._parts import LENGTHS, one_update, token_mean_panel, train
 
 
 def _measure(prompts: tuple[int, ...] = (), **settings: Any) -> _core.Panel:

@@ -10,8 +10,9 @@ from typing import Any
 
 import token_xray
 from token_xray import _core
+from token_xray._probes.word_tokenizer import tokenizer
 from token_xray._scenarios import Scenario, Skip
-from token_xray._scenarios._parts import LENGTHS, one_update, token_mean_panel, tokenizer, train
+from token_xray._scenarios._parts import LENGTHS, one_update, token_mean_panel, train
 
 _WORLD = 2
 _SWITCH = "average_tokens_across_devices"

@@ -7,6 +7,7 @@ from typing import Any
 
 import token_xray
 from token_xray import _core
+from token_xray._probes.word_tokenizer import tokenizer
 from token_xray._scenarios import Scenario
 from token_xray._scenarios._parts import (
     LENGTHS,
@@ -14,7 +15,6 @@ from token_xray._scenarios._parts import (
     release_is,
     scaled,
     token_mean_panel,
-    tokenizer,
     train,
 )
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import token_xray
 from token_xray import _core
+from token_xray._probes.word_tokenizer import tokenizer
 from token_xray._scenarios import Scenario, Skip
-from token_xray._scenarios._parts import LENGTHS, one_update, tokenizer, train
+from token_xray._scenarios._parts import LENGTHS, one_update, train
 
 # Eight micro-batches of one sequence make two full windows and a short one.
 _WINDOW = 3

@@ -7,8 +7,8 @@ import datasets
 from token_xray import _core, _trl
 from token_xray._objectives.preference_and_rl import Objective, preference
 from token_xray._objectives.sample_batches import preference_pairs
+from token_xray._probes.word_tokenizer import words
 from token_xray._results.report import Report
-from token_xray._scenarios._parts import words
 from token_xray._support.process_state import undisturbed
 from token_xray._trainers.replay import detached, rebuilt, rows_per_update, train_one_update
 from token_xray._trainers.replay_arguments import Changes

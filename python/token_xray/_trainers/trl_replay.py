@@ -11,13 +11,13 @@ import torch
 import trl
 
 from token_xray import _core
+from token_xray._probes.word_tokenizer import tokenizer
 from token_xray._results.report import Report
-from token_xray._scenarios._parts import tokenizer
 from token_xray._support.arguments import integers
 from token_xray._support.core_structs import field_names, plain
 from token_xray._support.options import Options
 from token_xray._trainers.replay_arguments import Changes
-from token_xray._trainers.trainer import trainer_options
+from token_xray._trainers.trainer_options import trainer_options
 from token_xray._trials.sample_trial import SampleTrial
 
 OPERATION = "xray_trainer"

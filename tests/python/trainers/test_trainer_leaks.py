@@ -7,7 +7,7 @@ import torch
 import transformers
 import trl
 from token_xray import leaks
-from token_xray._scenarios._parts import tokenizer, words
+from token_xray._probes.word_tokenizer import tokenizer, words
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DataCollatorWithFlattening
 

@@ -11,8 +11,8 @@ import trl
 from datasets import Dataset
 from peft import LoraConfig
 from token_xray import intended, xray_trainer
+from token_xray._probes.word_tokenizer import tokenizer
 from token_xray._ranks.torchrun import torchrun
-from token_xray._scenarios._parts import tokenizer
 from token_xray._scenarios._trl_trainers import dpo_trainer, grpo_trainer, small_llama
 
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "intended/require.hpp"
+#include "xray/support/require.hpp"
 #include "xray/tracing/layout.hpp"
 
 namespace xray::checkpoint {

@@ -2,11 +2,12 @@
 
 #include <cmath>
 
-#include "intended/require.hpp"
 #include "tools/command/checkpoint/tensors.hpp"
 #include "xray/readout/readout.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/verdict/diagnosis.hpp"
+#include "xray/verdict/objectives.hpp"
 
 namespace xray::checkpoint {
 namespace {

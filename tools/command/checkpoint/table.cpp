@@ -6,9 +6,9 @@
 #include <functional>
 #include <span>
 
-#include "intended/require.hpp"
 #include "tools/command/checkpoint/cells.hpp"
 #include "tools/command/checkpoint/lengths.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::checkpoint {
 namespace {

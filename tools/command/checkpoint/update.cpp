@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "intended/require.hpp"
 #include "tools/command/checkpoint/moves.hpp"
 #include "tools/command/checkpoint/tensors.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::checkpoint {
 namespace {

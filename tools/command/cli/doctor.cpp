@@ -4,10 +4,10 @@
 #include <iostream>
 #include <utility>
 
-#include "intended/require.hpp"
 #include "memory_probe/allocator_parser.hpp"
 #include "probe_model/versions.hpp"
 #include "tools/command/cli/command.hpp"
+#include "xray/support/require.hpp"
 #include "xray/support/version.hpp"
 
 namespace xray::cli {

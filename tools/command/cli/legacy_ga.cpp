@@ -1,10 +1,10 @@
 #include <iostream>
 
-#include "intended/require.hpp"
 #include "tools/command/cli/command.hpp"
 #include "tools/command/cli/python_panels.hpp"
 #include "xray/panels/exit_status.hpp"
 #include "xray/support/files.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::cli {
 namespace {

@@ -7,12 +7,11 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "intended/require.hpp"
 #include "token_xray/sequences.hpp"
 #include "tools/command/cli/command.hpp"
 #include "tools/command/cli_torch/memory_variants.hpp"
-#include "xray/support/byte_text.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/verdict/message.hpp"
 
 namespace xray::cli {

@@ -3,10 +3,10 @@
 
 #include <iostream>
 
-#include "intended/require.hpp"
 #include "tools/command/cli/command.hpp"
 #include "xray/saved/saved.hpp"
 #include "xray/support/files.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::cli {
 namespace {

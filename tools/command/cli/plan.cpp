@@ -3,12 +3,12 @@
 #include <iostream>
 #include <numeric>
 
-#include "intended/require.hpp"
 #include "tools/command/checkpoint/about_file.hpp"
 #include "tools/command/checkpoint/folder.hpp"
 #include "tools/command/checkpoint/lengths.hpp"
 #include "tools/command/cli/command.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::cli {
 namespace {

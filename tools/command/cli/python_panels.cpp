@@ -14,8 +14,8 @@
 #include <filesystem>
 #include <memory>
 
-#include "intended/require.hpp"
 #include "xray/support/files.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::cli {
 namespace {

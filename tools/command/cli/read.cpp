@@ -1,9 +1,9 @@
 // `read`: the weights that a trainer gave the tokens of a plan, from the checkpoint that it saved.
 #include <iostream>
 
-#include "intended/require.hpp"
 #include "tools/command/checkpoint/judge.hpp"
 #include "tools/command/cli/command.hpp"
+#include "xray/support/require.hpp"
 #include "xray/verdict/message.hpp"
 
 namespace xray::cli {

@@ -6,7 +6,6 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "intended/require.hpp"
 #include "probe_model/versions.hpp"
 #include "scenarios/scenario.hpp"
 #include "tools/command/cli/command.hpp"
@@ -14,6 +13,7 @@
 #include "xray/panels/exit_status.hpp"
 #include "xray/support/files.hpp"
 #include "xray/support/format.hpp"
+#include "xray/support/require.hpp"
 #include "xray/verdict/message.hpp"
 
 namespace xray::cli {

@@ -1,10 +1,10 @@
 #include <torch/torch.h>
 
-#include "intended/require.hpp"
 #include "scenarios/collate.hpp"
 #include "token_xray/batchers.hpp"
 #include "token_xray/oom.hpp"
 #include "tools/develop/bench/bench.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::bench {
 namespace {

@@ -1,6 +1,6 @@
-#include "intended/require.hpp"
 #include "tests/ddp/steps.hpp"
 #include "tools/develop/bench/bench.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::bench {
 namespace {

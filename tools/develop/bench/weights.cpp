@@ -1,13 +1,13 @@
 // The main job: its accuracy, and its cost beside other ways to do the same work.
 #include <torch/torch.h>
 
-#include "intended/require.hpp"
 #include "probe_model/large_tensors.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/trial.hpp"
 #include "scenarios/collate.hpp"
 #include "token_xray/verdict.hpp"
 #include "tools/develop/bench/bench.hpp"
+#include "xray/support/require.hpp"
 
 namespace xray::bench {
 namespace {

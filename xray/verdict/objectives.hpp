@@ -1,0 +1,12 @@
+#pragma once
+
+#include "token_xray/verdict.hpp"
+
+namespace xray::detail {
+
+/// The objectives behind check_token_mean, check_sequence_mean and check_pure_rescaling.
+Objective token_mean_objective(const Report& report);
+Objective sequence_mean_objective(const Report& report);
+Objective rescaling_objective(const Report& report);
+
+}  // namespace xray::detail
