@@ -19,7 +19,7 @@ Measured measure_on_ranks(const RankSampleStepWithOptimizer& step, bool takes_op
   };
   const Report merged =
       detail::measure_ranks(kOperation, samples.layout(), ranks, options, body, type.name(), place);
-  return samples.study().judge(merged.reading());
+  return samples.measurement().judge(merged.reading());
 }
 
 }  // namespace

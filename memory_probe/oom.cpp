@@ -33,7 +33,7 @@ void require_sweep(std::string_view operation, const Options& options, const Oom
   require(options.device.is_cpu(), operation, ": faults are injected into the CPU allocator, but ",
           "the device is ", options.device, ". Run the step on the CPU.");
   require_oom_options(operation, sweep);
-  planting_of(operation, options);
+  probe_settings_of(operation, options);
   loss_of(operation, options);
 }
 

@@ -30,11 +30,11 @@ Marks marks_of(const torch::Tensor& ids, const Inputs& inputs) {
 }
 
 ProbeTypes types_of(const LeakOptions& options) {
-  const Planting planting =
-      planting_of("measure_leaks", {.dtype = options.dtype, .autocast = options.autocast});
+  const ProbeSettings probe_settings =
+      probe_settings_of("measure_leaks", {.dtype = options.dtype, .autocast = options.autocast});
   require(options.device.is_cpu() || at::getAccelerator() == options.device.type(),
           "measure_leaks: this LibTorch has no device ", options.device, ".");
-  const bool wide = planting.stored == Precision::float64;
+  const bool wide = probe_settings.stored == Precision::float64;
   return {options.dtype.value_or(wide ? torch::kFloat64 : torch::kFloat32), options.autocast,
           options.device};
 }

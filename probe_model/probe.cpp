@@ -58,7 +58,7 @@ std::shared_ptr<Probe> probe_of(const std::shared_ptr<Llama>& llama, const Probe
 
 }  // namespace
 
-std::shared_ptr<Probe> isolated_probe(const Planted& planted, const ProbeTypes& types) {
+std::shared_ptr<Probe> isolated_probe(const ProbeWeights& planted, const ProbeTypes& types) {
   const c10::InferenceMode not_inference(false);
   const torch::NoGradGuard no_grad;
   const auto tensor = [&](std::vector<double> values, torch::IntArrayRef shape) {

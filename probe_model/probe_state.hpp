@@ -37,7 +37,7 @@ struct ProbeTypes {
 };
 
 /// For weights: planted values, with only the embedding and the head trainable.
-std::shared_ptr<Probe> isolated_probe(const Planted& planted, const ProbeTypes& types);
+std::shared_ptr<Probe> isolated_probe(const ProbeWeights& planted, const ProbeTypes& types);
 
 /// For leaks and memory: ordinary random weights, all trainable. The global generator is not used.
 std::shared_ptr<Probe> live_probe(int64_t vocab, const ProbeTypes& types, uint64_t seed = 0,

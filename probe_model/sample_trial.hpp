@@ -14,14 +14,14 @@ class SampleTrial {
   SampleTrial(std::string_view operation, const SampleBatch& batch, const Options& options);
 
   const Layout& layout() const { return layout_; }
-  const Study& study() const { return study_; }
+  const SampleMeasurement& measurement() const { return measurement_; }
 
   /// `trial` was built from layout().
   Reading run(Trial& trial, const SampleStepWithOptimizer& step, bool takes_optimizer) const;
 
  private:
   Layout layout_;
-  Study study_;
+  SampleMeasurement measurement_;
 };
 
 }  // namespace xray::detail

@@ -40,7 +40,7 @@ Layout layout_of(std::string_view operation, const Lengths& lengths, const Optio
                       options.bos_id, options.eos_id, options.boundary_targets, options.seed});
 }
 
-Planting planting_of(std::string_view operation, const Options& options) {
+ProbeSettings probe_settings_of(std::string_view operation, const Options& options) {
   const torch::Dtype dtype = dtype_of(options);
   const auto stored = precision_of(dtype);
   require(stored.has_value(), operation,
@@ -64,7 +64,7 @@ struct Trial::State {
   Batch batch;
   SequenceFinder finder{batch};
   TokenLoss loss;
-  Planted planted;
+  ProbeWeights planted;
   Precision coarsest = Precision::float64;
   std::optional<double> tolerance;
 
@@ -102,8 +102,8 @@ struct Trial::State {
 
 Trial::Trial(std::string_view operation, Layout layout, const Options& options,
              std::optional<double> shrink) {
-  Planting planting = planting_of(operation, options);
-  planting.shrink = shrink;
+  ProbeSettings probe_settings = probe_settings_of(operation, options);
+  probe_settings.shrink = shrink;
   const TokenLoss loss = loss_of(operation, options);
   require(!options.tolerance || (*options.tolerance >= 0 && std::isfinite(*options.tolerance)),
           operation, ": the tolerance must be finite and at least 0, but is ",
@@ -113,8 +113,8 @@ Trial::Trial(std::string_view operation, Layout layout, const Options& options,
 
   state_.reset(new State{.batch = make_batch(std::move(layout)), .loss = loss});
   State& state = *state_;
-  state.planted = plant(state.batch, planting);
-  state.coarsest = std::max(planting.stored, planting.computed);
+  state.planted = make_probe_weights(state.batch, probe_settings);
+  state.coarsest = std::max(probe_settings.stored, probe_settings.computed);
   state.tolerance = options.tolerance;
   state.probe =
       isolated_probe(state.planted, {dtype_of(options), options.autocast, options.device});
@@ -137,7 +137,7 @@ Trial::Trial(std::string_view operation, Layout layout, const Options& options,
 Trial::~Trial() { state_->probe->state().on_forward = nullptr; }
 
 const Batch& Trial::batch() const { return state_->batch; }
-const Planted& Trial::planted() const { return state_->planted; }
+const ProbeWeights& Trial::planted() const { return state_->planted; }
 Probe& Trial::probe() { return *state_->probe; }
 torch::optim::Optimizer& Trial::optimizer() { return *state_->optimizer; }
 const std::vector<Reading>& Trial::updates() const { return state_->updates; }
@@ -180,9 +180,9 @@ torch::Tensor Trial::head_gradient() const {
 Reading Trial::read_now() const {
   const ProbeState& inside = state_->probe->state();
   Reading reading = read(inside.embedding.grad(), head_gradient());
-  if (!state_->is_as_planted()) return without_reading(reading, trouble::weights_changed());
+  if (!state_->is_as_planted()) return without_reading(reading, reading_cause::weights_changed());
   if (!inside.embedding.requires_grad())
-    return without_reading(reading, trouble::frozen_embedding());
+    return without_reading(reading, reading_cause::frozen_embedding());
   if (!inside.head.requires_grad()) reading.blind_spots.emplace_back("the frozen head's gradient");
   return reading;
 }
@@ -191,12 +191,12 @@ Reading Trial::result(bool had_optimizer) const {
   const std::vector<Reading>& all = state_->updates;
   if (!all.empty()) {
     // An optimizer of the step's own may have run after the watched one.
-    if (!state_->is_as_planted()) return without_reading(all[0], trouble::weights_changed());
+    if (!state_->is_as_planted()) return without_reading(all[0], reading_cause::weights_changed());
     return as_one_update(all);
   }
   Reading reading = read_now();
   if (had_optimizer && !reading.no_reading) {
-    reading.findings.push_back(trouble::gradient_never_applied());
+    reading.findings.push_back(reading_cause::gradient_never_applied());
   }
   return reading;
 }

@@ -13,7 +13,7 @@ namespace xray::detail {
 
 /// The parts of the options that the core understands. Errors name `operation`.
 Layout layout_of(std::string_view operation, const Lengths& lengths, const Options& options);
-Planting planting_of(std::string_view operation, const Options& options);
+ProbeSettings probe_settings_of(std::string_view operation, const Options& options);
 TokenLoss loss_of(std::string_view operation, const Options& options);
 
 /// A tensor as contiguous float64 on the CPU, and the numbers in such a one. Both take undefined.
@@ -28,7 +28,7 @@ class Trial {
   ~Trial();
 
   const Batch& batch() const;
-  const Planted& planted() const;
+  const ProbeWeights& planted() const;
   Probe& probe();
   /// Takes a reading at each step() and leaves the weights alone.
   torch::optim::Optimizer& optimizer();

@@ -146,11 +146,11 @@ void UpdateWatch::before_forward(const torch::Tensor& ids) {
   if (!torch::GradMode::is_enabled()) return;
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (!parameters_[i].equal(values_[i].to(parameters_[i]))) {
-      recorder_.spoil(trouble::weights_changed());
+      recorder_.spoil(reading_cause::weights_changed());
     }
   }
   if (!trial_.probe().state().embedding.requires_grad())
-    recorder_.spoil(trouble::frozen_embedding());
+    recorder_.spoil(reading_cause::frozen_embedding());
   const torch::Tensor flat = ids.to(torch::kCPU, torch::kInt64).contiguous();
   recorder_.saw_forward({flat.const_data_ptr<int64_t>(), static_cast<size_t>(flat.numel())});
 }

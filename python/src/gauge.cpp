@@ -80,21 +80,24 @@ void bind_planted(nb::module_& module) {
       .value("bfloat16", Precision::bfloat16);
   module.def("precision_named", &precision_named);
 
-  nb::class_<Planted>(module, "Planted")
-      .def_ro("vocab", &Planted::vocab)
-      .def_ro("hidden", &Planted::hidden)
-      .def_ro("carrier", &Planted::carrier)
-      .def_ro("logits", &Planted::logits)
-      .def_ro("shrink", &Planted::shrink);
+  nb::class_<ProbeWeights>(module, "ProbeWeights")
+      .def_ro("vocab", &ProbeWeights::vocab)
+      .def_ro("hidden", &ProbeWeights::hidden)
+      .def_ro("carrier", &ProbeWeights::carrier)
+      .def_ro("logits", &ProbeWeights::logits)
+      .def_ro("shrink", &ProbeWeights::shrink);
   module.def(
-      "plant",
+      "make_probe_weights",
       [](const Batch& batch, Precision stored, Precision computed, std::optional<double> shrink,
-         uint64_t logit_seed) { return plant(batch, {stored, computed, shrink, logit_seed}); },
+         uint64_t logit_seed) {
+        return make_probe_weights(batch, {stored, computed, shrink, logit_seed});
+      },
       nb::arg("batch"), nb::arg("stored"), nb::arg("computed"), nb::arg("shrink") = nb::none(),
       nb::arg("logit_seed") = 0);
-  module.def("embedding_weights", [](const Planted& p) { return buffer(embedding_weights(p)); });
-  module.def("norm_gain", [](const Planted& p) { return buffer(norm_gain(p)); });
-  module.def("head_weights", [](const Planted& p) { return buffer(head_weights(p)); });
+  module.def("embedding_weights",
+             [](const ProbeWeights& p) { return buffer(embedding_weights(p)); });
+  module.def("norm_gain", [](const ProbeWeights& p) { return buffer(norm_gain(p)); });
+  module.def("head_weights", [](const ProbeWeights& p) { return buffer(head_weights(p)); });
 
   nb::class_<TokenLoss>(module, "TokenLoss")
       .def(nb::init<>())
@@ -114,7 +117,7 @@ const Binder binder(10, [](nb::module_& module) {
   module.def("blank_reading", &blank_reading);
   module.def(
       "read_gradients",
-      [](const Batch& batch, const Planted& planted, const TokenLoss& loss,
+      [](const Batch& batch, const ProbeWeights& planted, const TokenLoss& loss,
          const std::optional<Array<double>>& embedding, const std::optional<Array<double>>& head,
          Precision stored, Precision coarsest, std::optional<double> tolerance) {
         return read_gradients(batch, planted, loss,

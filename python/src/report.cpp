@@ -44,12 +44,11 @@ void bind_reading(nb::module_& module) {
   module.def("as_one_update", &as_one_update);
   module.def("make_report", &make_report);
 
-  nb::module_ troubles = module.def_submodule("trouble");
-  troubles.def("no_gradient", &trouble::no_gradient);
-  troubles.def("weights_changed", &trouble::weights_changed);
-  troubles.def("frozen_embedding", &trouble::frozen_embedding);
-  troubles.def("several_updates", &trouble::several_updates);
-  troubles.def("gradient_never_applied", &trouble::gradient_never_applied);
+  module.def("no_gradient", &reading_cause::no_gradient);
+  module.def("weights_changed", &reading_cause::weights_changed);
+  module.def("frozen_embedding", &reading_cause::frozen_embedding);
+  module.def("several_updates", &reading_cause::several_updates);
+  module.def("gradient_never_applied", &reading_cause::gradient_never_applied);
 }
 
 void bind_report(nb::module_& module) {

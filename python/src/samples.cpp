@@ -31,7 +31,7 @@ void bind_builders(nb::module_& module) {
       .def_rw("split", &RolloutGroups::split);
   nb::class_<SampleBatch>(module, "SampleBatch")
       .def("layout", [](const SampleBatch& batch, const DeclaredData& data) {
-        return batch.task()->layout(data);
+        return batch.sample_objective()->layout(data);
       });
   module.def("completions", &completions);
   module.def("unpaired_preferences", &unpaired_preferences);
@@ -49,18 +49,21 @@ const Binder binder(61, [](nb::module_& module) {
       .def_ro("truncated", &Sample::truncated)
       .def_ro("old_log_probs", &Sample::old_log_probs)
       .def_ro("reference_log_probs", &Sample::reference_log_probs);
-  nb::class_<Study>(module, "Study")
+  nb::class_<SampleMeasurement>(module, "SampleMeasurement")
       .def("__init__",
-           [](Study* study, const SampleBatch& samples, const Batch& batch, const Planted& policy,
-              const TokenLoss& loss,
-              Precision type) { new (study) Study(samples.task(), batch, policy, loss, type); })
-      .def_prop_ro("samples", &Study::samples)
-      .def_prop_ro("reference", &Study::reference)
-      .def_prop_ro("old_policy", &Study::old_policy)
+           [](SampleMeasurement* measurement, const SampleBatch& samples, const Batch& batch,
+              const ProbeWeights& policy, const TokenLoss& loss, Precision type) {
+             new (measurement)
+                 SampleMeasurement(samples.sample_objective(), batch, policy, loss, type);
+           })
+      .def_prop_ro("samples", &SampleMeasurement::samples)
+      .def_prop_ro("reference", &SampleMeasurement::reference)
+      .def_prop_ro("old_policy", &SampleMeasurement::old_policy)
       .def(
           "judge",
-          [](const Study& study, const Reading& reading, std::optional<Precision> log_probs) {
-            return study.judge(reading, log_probs).report;
+          [](const SampleMeasurement& measurement, const Reading& reading,
+             std::optional<Precision> log_probs) {
+            return measurement.judge(reading, log_probs).report;
           },
           nb::arg("reading"), nb::arg("log_probs").none());
 });

@@ -36,7 +36,7 @@ void bind_recorder(nb::module_& module) {
   nb::class_<UpdateRecorder>(module, "UpdateRecorder")
       .def(
           "__init__",
-          [](UpdateRecorder* self, const Batch& batch, const Planted& planted,
+          [](UpdateRecorder* self, const Batch& batch, const ProbeWeights& planted,
              const TokenLoss& loss, const LoopOptions& options, std::optional<double> tolerance,
              bool one_update) {
             new (self) UpdateRecorder(batch, planted, loss, {options, tolerance, one_update});
@@ -77,9 +77,8 @@ void bind_recorder(nb::module_& module) {
       .def("update", &UpdateRecorder::update)
       .def("epoch", &UpdateRecorder::epoch);
 
-  nb::module_ causes = module.def_submodule("update_cause");
-  causes.def("not_sgd", &update_cause::not_sgd);
-  causes.def("momentum", &update_cause::momentum);
+  module.def("not_sgd", &update_cause::not_sgd);
+  module.def("momentum", &update_cause::momentum);
 }
 
 void bind_checks(nb::module_& module) {

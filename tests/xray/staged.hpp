@@ -31,7 +31,7 @@ class Gradient {
   explicit Gradient(const std::vector<int64_t>& lengths = kLengths,
                     const xray::detail::DeclaredData& data = {})
       : batch(xray::detail::make_batch(xray::detail::make_layout("test", lengths, data))),
-        planted(xray::detail::plant(batch)),
+        planted(xray::detail::make_probe_weights(batch)),
         summed(static_cast<size_t>(batch.vocab) * batch.vocab) {}
 
   /// Adds `weight` times the loss of predicting `target` from `input`.
@@ -101,7 +101,7 @@ class Gradient {
   xray::Report report() const { return report(tensors()); }
 
   xray::detail::Batch batch;
-  xray::detail::Planted planted;
+  xray::detail::ProbeWeights planted;
   std::vector<double> summed;
   xray::detail::TokenLoss declared;
   xray::detail::Precision precision = xray::detail::Precision::float64;

@@ -220,7 +220,7 @@ Cause LeakEvidence::cause_of(Fault fault, const Example& example) const {
           text("hide padding from every layer that mixes tokens, or pad on the right.", kOrBos)};
 }
 
-namespace leak_trouble {
+namespace leak_cause {
 
 Cause no_signal() {
   return {"no-gradient", "no sequence's loss sent any gradient to the final hidden state.",
@@ -261,5 +261,5 @@ Cause kernel_replaced(const std::string& kernel, const Cause& found) {
           text("to be safe under every kernel, ", found.fix)};
 }
 
-}  // namespace leak_trouble
+}  // namespace leak_cause
 }  // namespace xray::detail

@@ -67,7 +67,7 @@ class LeakEvidence {
   std::pair<const Rows*, int> examined_{};
 };
 
-namespace leak_trouble {
+namespace leak_cause {
 
 // Reasons for no reading, besides those of troubles.hpp.
 Cause no_signal();
@@ -77,5 +77,5 @@ Cause untraced();
 Cause unsteady();
 Cause kernel_replaced(const std::string& kernel, const Cause& found);
 
-}  // namespace leak_trouble
+}  // namespace leak_cause
 }  // namespace xray::detail

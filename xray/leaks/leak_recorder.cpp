@@ -28,7 +28,7 @@ void LeakRecorder::mark(int forward, Marks marks) {
 void LeakRecorder::backward(int forward, const std::vector<double>& signal, const GatedPass& pass) {
   if (spoiled_) return;
   if (forward == kNobody || signal.size() != forwards_.at(forward).ids.size()) {
-    spoiled_ = leak_trouble::untraced();
+    spoiled_ = leak_cause::untraced();
     return;
   }
   inspect(forwards_[forward]);
@@ -98,13 +98,13 @@ LeakReport LeakRecorder::finish(const std::map<std::string, std::string>& versio
   std::optional<Cause> trouble = spoiled_;
   const auto sent = [](double own) { return own > 0; };
   const auto senders = std::ranges::count_if(tally_.own, sent);
-  if (!trouble && senders == 0) trouble = leak_trouble::no_signal();
+  if (!trouble && senders == 0) trouble = leak_cause::no_signal();
   if (!trouble && senders == 1 && batch_.checks_across() && reading->causes.empty()) {
     const auto sender = std::ranges::find_if(tally_.own, sent) - tally_.own.begin();
-    trouble = leak_trouble::one_sender(static_cast<int>(sender));
+    trouble = leak_cause::one_sender(static_cast<int>(sender));
   }
   if (!trouble && !replaced_kernel_.empty() && tally_.evidence.depends_on_kernel()) {
-    trouble = leak_trouble::kernel_replaced(replaced_kernel_, reading->causes.front());
+    trouble = leak_cause::kernel_replaced(replaced_kernel_, reading->causes.front());
   }
   if (trouble) {
     *reading = no_leak_reading(reading->lengths, {*trouble});

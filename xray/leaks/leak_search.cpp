@@ -66,7 +66,7 @@ class Search {
 
   void run() {
     for (int place = 0; place < rows_.size(); ++place) {
-      if (!std::isfinite(signal_[place])) throw Spoiled{trouble::not_finite()};
+      if (!std::isfinite(signal_[place])) throw Spoiled{reading_cause::not_finite()};
       if (!sends(place)) continue;
       double& largest = largest_[rows_.owner[place]];
       if (largest == 0) senders_.push_back(rows_.owner[place]);
@@ -79,7 +79,7 @@ class Search {
     std::vector<Piece> pieces = make_pieces();
     if (!clean) measure(pieces);
     for (const int sequence : senders_) {
-      if (own_[sequence] == 0) throw Spoiled{leak_trouble::cut_off(sequence)};
+      if (own_[sequence] == 0) throw Spoiled{leak_cause::cut_off(sequence)};
       tally_.own[sequence] += own_[sequence];
     }
 
@@ -115,7 +115,7 @@ class Search {
       require(arrival.norms.size() == rows.owner.size(), "a gated pass must give one norm per id");
       for (int place = 0; place < rows.size(); ++place) {
         const double norm = arrival.norms[place];
-        if (!std::isfinite(norm)) throw Spoiled{trouble::not_finite()};
+        if (!std::isfinite(norm)) throw Spoiled{reading_cause::not_finite()};
         if (norm > 0) hits.push_back({arrival.forward, place, rows.owner[place], norm * norm});
       }
     }
@@ -202,7 +202,7 @@ class Search {
     if (!rounds.front().empty()) {
       for (const Hit& hit : send([&](int place) { return !suspect_[rows_.owner[place]]; })) {
         if (hit.owner == kNobody || suspect_[hit.owner] || largest_[hit.owner] == 0) {
-          throw Spoiled{leak_trouble::unsteady()};
+          throw Spoiled{leak_cause::unsteady()};
         }
         own_[hit.owner] += unscaled(hit, hit.owner);
       }
@@ -216,7 +216,7 @@ class Search {
       };
       for (const Hit& hit : send(open)) {
         Piece* reader = reader_in[hit.forward == forward_ ? lane_of(hit.place) : 0];
-        if (reader == nullptr) throw Spoiled{leak_trouble::unsteady()};
+        if (reader == nullptr) throw Spoiled{leak_cause::unsteady()};
         account(*reader, hit);
       }
     }

@@ -79,8 +79,8 @@ bool parts_weigh_as_wholes(const FaultLog& clean, const FaultLog& log, const Sum
 std::vector<Cause> diagnose(const FaultLog& clean, const FaultLog& log, const Report& report,
                             const Weights& intended, const Verdict& verdict) {
   const std::string& found = verdict.causes.front().id;
-  if (found == trouble::no_gradient().id || found == trouble::zero_gradient().id ||
-      found == trouble::gradient_never_applied().id) {
+  if (found == reading_cause::no_gradient().id || found == reading_cause::zero_gradient().id ||
+      found == reading_cause::gradient_never_applied().id) {
     return {samples_lost("the step ends without making its update")};
   }
   if (verdict.outcome == Outcome::no_reading) return verdict.causes;

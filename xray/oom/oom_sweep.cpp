@@ -114,9 +114,9 @@ class Sweep {
          n += std::min(options_.stride, clean_.allocations)) {
       const size_t pass = pass_of(clean_, n);
       const bool backward = in_backward(clean_, n);
-      aim(Kind::allocation, n,
-          text("allocation ", n, " of ", clean_.allocations, " fails, in the ",
-               backward ? "backward" : "forward", " pass of micro-batch ", pass + 1));
+      goal(Kind::allocation, n,
+           text("allocation ", n, " of ", clean_.allocations, " fails, in the ",
+                backward ? "backward" : "forward", " pass of micro-batch ", pass + 1));
       if (plan_.spares_smallest && plan_.is_smallest(clean_.passes[pass])) continue;
       const FaultRun run = run_(plan_);
       const End end = judge(run);
@@ -143,9 +143,9 @@ class Sweep {
   bool lower_caps() {
     auto cap = static_cast<double>(clean_.peak - 1);
     for (int i = 0; options_.byte_caps && clean_.peak > 0 && i < kMaxCaps; ++i, cap *= kCapRatio) {
-      aim(Kind::byte_cap, static_cast<int64_t>(cap),
-          text("memory is capped at ", byte_text(cap), ", of the ", byte_text(clean_.peak),
-               " that the step takes"));
+      goal(Kind::byte_cap, static_cast<int64_t>(cap),
+           text("memory is capped at ", byte_text(cap), ", of the ", byte_text(clean_.peak),
+                " that the step takes"));
       const FaultRun run = run_(plan_);
       const End end = judge(run);
       if (end == End::broke) return false;
@@ -159,7 +159,7 @@ class Sweep {
     return true;
   }
 
-  void aim(Kind kind, int64_t value, const std::string& what) {
+  void goal(Kind kind, int64_t value, const std::string& what) {
     const int rank = plan_.fault.rank;
     plan_.fault = {kind, value, rank, world_ > 1 ? text(what, ", on rank ", rank) : what};
   }

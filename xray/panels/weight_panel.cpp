@@ -70,7 +70,7 @@ Panel weight_panel(const Report& report, const Objective& intended, const Verdic
     target["weight"] = target["weight"].get<double>() * total;
   }
   int64_t places = 0;
-  for (const auto& [kind, strays] : reading.strays) places += strays.places;
+  for (const auto& [kind, strays] : reading.unintended_totals) places += strays.places;
   members["unintendedPlaces"] = places;
   return {.kind = "user",
           .verdict = std::string(outcome_name(verdict.outcome)),

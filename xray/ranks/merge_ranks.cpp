@@ -36,8 +36,8 @@ Part parse_part(const std::string& packed) {
 
 /// A rank whose gradient is missing or zero: every weight is 0 there.
 bool idle(const Reading& reading) {
-  return reading.no_reading && (reading.no_reading->id == trouble::no_gradient().id ||
-                                reading.no_reading->id == trouble::zero_gradient().id);
+  return reading.no_reading && (reading.no_reading->id == reading_cause::no_gradient().id ||
+                                reading.no_reading->id == reading_cause::zero_gradient().id);
 }
 
 double weight_on(const Reading& rank, size_t i, size_t t) {
@@ -199,7 +199,7 @@ Reading compared(const std::vector<Part>& parts) {
       return spoilt;
     }
     if (!first) first = least_pure = r;
-    if (!(reading.impurity <= parts[*least_pure].reading.impurity)) least_pure = r;
+    if (!(reading.residual <= parts[*least_pure].reading.residual)) least_pure = r;
     tolerance = std::max(tolerance, reading.tolerance);
   }
   if (!first) return parts[0].reading;

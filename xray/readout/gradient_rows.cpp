@@ -4,8 +4,8 @@
 
 namespace xray::detail {
 
-Gauge::Gauge(const Batch& batch, const Planted& planted, const TokenLoss& loss,
-             const Gradients& gradients)
+GradientRows::GradientRows(const Batch& batch, const ProbeWeights& planted, const TokenLoss& loss,
+                           const Gradients& gradients)
     : batch(batch),
       planted(planted),
       loss(loss),
@@ -24,21 +24,21 @@ Gauge::Gauge(const Batch& batch, const Planted& planted, const TokenLoss& loss,
   weigh_cells();
 }
 
-std::vector<double> Gauge::raw_row(int a) const {
+std::vector<double> GradientRows::raw_row(int a) const {
   const auto read = gradients.embedding.subspan(a * width, batch.vocab);
   std::vector<double> values(read.begin(), read.end());
   for (double& value : values) value *= planted.shrink;
   return values;
 }
 
-std::vector<double> Gauge::row(int a) const {
+std::vector<double> GradientRows::row(int a) const {
   std::vector<double> values = raw_row(a);
   const auto& slope = prediction(a).slope;
   for (size_t b = 0; b < values.size(); ++b) values[b] /= slope[b];
   return values;
 }
 
-void Gauge::index_cells() {
+void GradientRows::index_cells() {
   for (size_t i = 0; i < batch.targets.size(); ++i) {
     const auto ids = batch.ids(i);
     for (const int32_t id : ids.first(ids.size() - 1)) ++rows[id].tokens;
@@ -64,7 +64,7 @@ void Gauge::index_cells() {
   }
 }
 
-void Gauge::weigh_cells() {
+void GradientRows::weigh_cells() {
   const double kept = 1 - loss.label_smoothing;
   for (int a = 0; a < batch.vocab; ++a) {
     Row& entry = rows[a];

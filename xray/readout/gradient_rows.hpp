@@ -38,10 +38,10 @@ struct Sum {
   int targets = 0;
 };
 
-class Gauge {
+class GradientRows {
  public:
-  Gauge(const Batch& batch, const Planted& planted, const TokenLoss& loss,
-        const Gradients& gradients);
+  GradientRows(const Batch& batch, const ProbeWeights& planted, const TokenLoss& loss,
+               const Gradients& gradients);
 
   /// Row a of the gradient with respect to the planted logits, and to the softmax's arguments.
   std::vector<double> raw_row(int a) const;
@@ -67,7 +67,7 @@ class Gauge {
   }
 
   const Batch& batch;
-  const Planted& planted;
+  const ProbeWeights& planted;
   const TokenLoss& loss;
   const Gradients& gradients;
   /// Columns in the embedding gradient.

@@ -45,30 +45,33 @@ Coefficients solve(std::array<Column, kTerms> columns, Column values,
 }
 
 /// The coefficients of every row, if these terms explain all never-target columns.
-std::optional<std::vector<Coefficients>> fit(const Gauge& gauge, const std::vector<Term>& terms) {
+std::optional<std::vector<Coefficients>> fit(const GradientRows& gradient_rows,
+                                             const std::vector<Term>& terms) {
   std::vector<Coefficients> fitted;
-  for (int a = 0; a < gauge.batch.vocab; ++a) {
-    const Prediction& prediction = gauge.prediction(a);
+  for (int a = 0; a < gradient_rows.batch.vocab; ++a) {
+    const Prediction& prediction = gradient_rows.prediction(a);
     std::array<Column, kTerms> columns{};
     Column values{};
     for (int k = 0; k < kNeverTargets; ++k) {
-      const int b = gauge.batch.first_sink() + k;
-      const double size = prediction.p[b] + gauge.loss.label_smoothing / gauge.batch.vocab;
+      const int b = gradient_rows.batch.first_sink() + k;
+      const double size =
+          prediction.p[b] + gradient_rows.loss.label_smoothing / gradient_rows.batch.vocab;
       const Coefficients direction = directions(prediction, b);
       for (int i = 0; i < kTerms; ++i) columns[i][k] = direction[i] / size;
-      values[k] = gauge.gradients.embedding[a * gauge.width + b] * gauge.planted.shrink /
-                  prediction.slope[b] / size;
+      values[k] = gradient_rows.gradients.embedding[a * gradient_rows.width + b] *
+                  gradient_rows.planted.shrink / prediction.slope[b] / size;
     }
     const Coefficients& solution = fitted.emplace_back(solve(columns, values, terms));
-    const double relative = gauge.tolerance + gauge.drift(gauge.rows[a].tokens);
+    const double relative =
+        gradient_rows.tolerance + gradient_rows.drift(gradient_rows.rows[a].tokens);
     for (int k = 0; k < kNeverTargets; ++k) {
-      double size = std::max(gauge.rows[a].mass, gauge.unit);
+      double size = std::max(gradient_rows.rows[a].mass, gradient_rows.unit);
       for (int i = 0; i < kTerms; ++i) {
         values[k] -= solution[i] * columns[i][k];
         size = std::max(size, std::abs(solution[i] * columns[i][k]));
       }
-      const double lost =
-          gauge.rows[a].tokens * gauge.underflow / prediction.p[gauge.batch.first_sink() + k];
+      const double lost = gradient_rows.rows[a].tokens * gradient_rows.underflow /
+                          prediction.p[gradient_rows.batch.first_sink() + k];
       if (!(std::abs(values[k]) <= relative * size + lost)) return std::nullopt;
     }
   }
@@ -88,14 +91,14 @@ struct Slope {
 
 }  // namespace
 
-Explanation explain(const Gauge& gauge) {
-  const int vocab = gauge.batch.vocab;
+Explanation explain(const GradientRows& gradient_rows) {
+  const int vocab = gradient_rows.batch.vocab;
   std::optional<std::vector<Coefficients>> fitted;
   for (const std::vector<Term>& terms : std::vector<std::vector<Term>>{
            {kPull}, {kPull, kSmoothing}, {kPull, kEntropy}, {kPull, kSmoothing, kEntropy}}) {
-    if (!fitted) fitted = fit(gauge, terms);
+    if (!fitted) fitted = fit(gradient_rows, terms);
   }
-  Explanation found{.fits = fitted.has_value(), .rows = gauge.rows};
+  Explanation found{.fits = fitted.has_value(), .rows = gradient_rows.rows};
 
   Slope smoothing, z_loss, entropy;
   std::vector<double> row_sums, z_directions;
@@ -103,11 +106,11 @@ Explanation explain(const Gauge& gauge) {
   int most_tokens = 0;
   for (int a = 0; a < vocab; ++a) {
     Row& row = found.rows[a];
-    const Prediction& prediction = gauge.prediction(a);
+    const Prediction& prediction = gradient_rows.prediction(a);
     const Coefficients terms = fitted ? (*fitted)[a] : Coefficients{row.total, 0, 0};
-    const std::vector<double> values = gauge.row(a);
+    const std::vector<double> values = gradient_rows.row(a);
     for (Cell& cell : row.cells) cell_at[cell.target] = &cell;
-    const double spread = terms[kPull] * gauge.loss.label_smoothing + terms[kSmoothing];
+    const double spread = terms[kPull] * gradient_rows.loss.label_smoothing + terms[kSmoothing];
     double weight = spread;
     for (int b = 0; b < vocab; ++b) {
       const double softmax = terms[kEntropy] != 0
@@ -118,15 +121,16 @@ Explanation explain(const Gauge& gauge) {
         weight += cell->weight = left;
         continue;
       }
-      const double soft = gauge.soft(a, b) + std::abs(terms[kSmoothing]) / vocab;
-      const double size = std::max(soft, gauge.unit);
-      const double beyond =
-          std::abs(left) - gauge.slack({soft, 0, row.tokens, 0}) - gauge.drift(row.tokens) * soft;
+      const double soft = gradient_rows.soft(a, b) + std::abs(terms[kSmoothing]) / vocab;
+      const double size = std::max(soft, gradient_rows.unit);
+      const double beyond = std::abs(left) - gradient_rows.slack({soft, 0, row.tokens, 0}) -
+                            gradient_rows.drift(row.tokens) * soft;
       // Where the softmax itself is not the planted one, only a clear spike is a target.
-      const bool spike = fitted ? beyond > gauge.tolerance * size : beyond > soft + gauge.unit / 10;
-      if (spike &&
-          (b < gauge.batch.first_sink() || b >= gauge.batch.first_sink() + kNeverTargets)) {
-        found.strays.push_back({{a, b}, left});
+      const bool spike = fitted ? beyond > gradient_rows.tolerance * size
+                                : beyond > soft + gradient_rows.unit / 10;
+      if (spike && (b < gradient_rows.batch.first_sink() ||
+                    b >= gradient_rows.batch.first_sink() + kNeverTargets)) {
+        found.unintended_pairs.push_back({{a, b}, left});
         weight += left;
       } else {
         found.terms.unexplained = std::max(found.terms.unexplained, beyond / size);
@@ -144,34 +148,35 @@ Explanation explain(const Gauge& gauge) {
   if (fitted) {
     found.terms.label_smoothing = smoothing.value();
     found.terms.entropy = entropy.value();
-    const bool clear =
-        2 * std::abs(z_loss.value()) > gauge.tolerance / 2 + gauge.drift(most_tokens);
-    found.terms.z_loss = clear || gauge.loss.z_loss > 0 ? z_loss.value() : 0;
+    const bool clear = 2 * std::abs(z_loss.value()) >
+                       gradient_rows.tolerance / 2 + gradient_rows.drift(most_tokens);
+    found.terms.z_loss = clear || gradient_rows.loss.z_loss > 0 ? z_loss.value() : 0;
     for (int a = 0; a < vocab; ++a) {
       const double gap = std::abs(row_sums[a] - found.terms.z_loss * z_directions[a]);
       found.terms.unexplained =
-          std::max(found.terms.unexplained, gap / std::max(found.rows[a].mass, gauge.unit) -
-                                                2 * gauge.drift(found.rows[a].tokens));
+          std::max(found.terms.unexplained, gap / std::max(found.rows[a].mass, gradient_rows.unit) -
+                                                2 * gradient_rows.drift(found.rows[a].tokens));
     }
   }
   const bool smoothed = fitted && found.terms.label_smoothing < 1;
-  const double kept = 1 - (smoothed ? found.terms.label_smoothing : gauge.loss.label_smoothing);
-  for (Stray& stray : found.strays) stray.weight /= kept;
+  const double kept =
+      1 - (smoothed ? found.terms.label_smoothing : gradient_rows.loss.label_smoothing);
+  for (UnintendedPair& unintended_pair : found.unintended_pairs) unintended_pair.weight /= kept;
   for (Row& row : found.rows) {
     for (Cell& cell : row.cells) cell.weight /= kept;
   }
   return found;
 }
 
-std::optional<double> apparent_temperature(const Gauge& gauge) {
-  const int a =
-      std::ranges::max_element(gauge.rows, {}, [](const Row& row) { return std::abs(row.total); }) -
-      gauge.rows.begin();
-  const std::vector<double> values = gauge.row(a);
-  const auto& p = gauge.prediction(a).p;
-  const auto sinks = p.begin() + gauge.batch.first_sink();
+std::optional<double> apparent_temperature(const GradientRows& gradient_rows) {
+  const int a = std::ranges::max_element(gradient_rows.rows, {},
+                                         [](const Row& row) { return std::abs(row.total); }) -
+                gradient_rows.rows.begin();
+  const std::vector<double> values = gradient_rows.row(a);
+  const auto& p = gradient_rows.prediction(a).p;
+  const auto sinks = p.begin() + gradient_rows.batch.first_sink();
   const auto [low, high] = std::minmax_element(sinks, sinks + kSinks);
-  const double temperature = gauge.loss.temperature * std::log(*high / *low) /
+  const double temperature = gradient_rows.loss.temperature * std::log(*high / *low) /
                              std::log(values[high - p.begin()] / values[low - p.begin()]);
   if (temperature > 0.05 && temperature < 100) return temperature;
   return std::nullopt;

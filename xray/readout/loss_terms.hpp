@@ -9,7 +9,7 @@
 namespace xray::detail {
 
 /// A weight on a pair of ids that is no intended target.
-struct Stray {
+struct UnintendedPair {
   Pair pair;
   double weight;
 };
@@ -18,14 +18,14 @@ struct Explanation {
   /// Whether the never-target columns are explained. If not, the terms are not measured.
   bool fits = false;
   Terms terms;
-  std::vector<Stray> strays;
+  std::vector<UnintendedPair> unintended_pairs;
   /// The gauge's rows, with the weights that go with the measured terms.
   std::vector<Row> rows;
 };
 
-Explanation explain(const Gauge& gauge);
+Explanation explain(const GradientRows& gradient_rows);
 
 /// The temperature that the sinks of the heaviest row suggest, if they suggest one.
-std::optional<double> apparent_temperature(const Gauge& gauge);
+std::optional<double> apparent_temperature(const GradientRows& gradient_rows);
 
 }  // namespace xray::detail

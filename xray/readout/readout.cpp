@@ -12,13 +12,14 @@
 namespace xray::detail {
 namespace {
 
-void take_weights(const Gauge& gauge, const std::vector<Row>& rows, Reading& reading) {
+void take_weights(const GradientRows& gradient_rows, const std::vector<Row>& rows,
+                  Reading& reading) {
   std::map<std::pair<int, int>, std::vector<int>> pooled;
   size_t t = 0;
   for (size_t i = 0; i < reading.weights.size(); ++i) {
     for (double& weight : reading.weights[i]) {
-      const auto [input, target] = gauge.batch.pairs[t];
-      const Cell& cell = rows[input].cells[gauge.cell_of[t]];
+      const auto [input, target] = gradient_rows.batch.pairs[t];
+      const Cell& cell = rows[input].cells[gradient_rows.cell_of[t]];
       weight = cell.weight / cell.tokens;
       reading.rounding[i] = std::max(reading.rounding[i], cell.noise / cell.tokens);
       if (cell.tokens > 1) pooled[{input, target}].push_back(t);
@@ -38,26 +39,28 @@ Cause other_term(const std::string& id, const std::string& what, double measured
 }
 
 /// Names the terms in which the step's loss differs from the declared one.
-void name_terms(const Gauge& gauge, const Explanation& found, Reading& reading) {
+void name_terms(const GradientRows& gradient_rows, const Explanation& found, Reading& reading) {
   const Terms& terms = reading.terms;
   const auto differs = [&](double measured, double declared) {
     return found.fits && std::abs(measured - declared) >
-                             gauge.tolerance / 8 + (gauge.tolerance + gauge.rough) * declared;
+                             gradient_rows.tolerance / 8 +
+                                 (gradient_rows.tolerance + gradient_rows.rough) * declared;
   };
-  auto& causes = reading.impurities;
-  if (differs(terms.label_smoothing, gauge.loss.label_smoothing)) {
+  auto& causes = reading.residual_causes;
+  if (differs(terms.label_smoothing, gradient_rows.loss.label_smoothing)) {
     causes.push_back(other_term("label-smoothing", "label smoothing", terms.label_smoothing,
-                                gauge.loss.label_smoothing, "label_smoothing"));
+                                gradient_rows.loss.label_smoothing, "label_smoothing"));
   }
-  if (differs(terms.z_loss, gauge.loss.z_loss)) {
-    causes.push_back(other_term("z-loss", "a z-loss", terms.z_loss, gauge.loss.z_loss, "z_loss"));
+  if (differs(terms.z_loss, gradient_rows.loss.z_loss)) {
+    causes.push_back(
+        other_term("z-loss", "a z-loss", terms.z_loss, gradient_rows.loss.z_loss, "z_loss"));
   }
   if (differs(terms.entropy, 0)) {
     causes.push_back({"entropy-term",
                       text("the loss has an entropy bonus of ", rounded(terms.entropy), "."),
                       "turn it off for the measurement: it is no weighting of the targets."});
   }
-  if (terms.padding > gauge.tolerance && !reading.strays.contains("padding")) {
+  if (terms.padding > gradient_rows.tolerance && !reading.unintended_totals.contains("padding")) {
     causes.push_back({"padding-gradient",
                       text("gradient reached the logits at padding (", rounded(terms.padding),
                            " of a token's weight)."),
@@ -66,53 +69,56 @@ void name_terms(const Gauge& gauge, const Explanation& found, Reading& reading) 
 }
 
 /// Fills in the weights and what else the gradient holds, once the declared loss does not fit.
-void read_impure(const Gauge& gauge, Reading& reading) {
-  const Explanation found = explain(gauge);
-  if (const auto temperature = found.fits ? std::nullopt : apparent_temperature(gauge)) {
-    TokenLoss tempered = gauge.loss;
+void read_impure(const GradientRows& gradient_rows, Reading& reading) {
+  const Explanation found = explain(gradient_rows);
+  if (const auto temperature = found.fits ? std::nullopt : apparent_temperature(gradient_rows)) {
+    TokenLoss tempered = gradient_rows.loss;
     tempered.temperature = *temperature;
-    const Gauge other(gauge.batch, gauge.planted, tempered, gauge.gradients);
+    const GradientRows other(gradient_rows.batch, gradient_rows.planted, tempered,
+                             gradient_rows.gradients);
     if (explain(other).fits) {
-      reading.impurities.push_back(other_term("temperature", "a temperature", *temperature,
-                                              gauge.loss.temperature, "temperature"));
+      reading.residual_causes.push_back(other_term("temperature", "a temperature", *temperature,
+                                                   gradient_rows.loss.temperature, "temperature"));
       read_impure(other, reading);
       return;
     }
   }
-  take_weights(gauge, found.rows, reading);
+  take_weights(gradient_rows, found.rows, reading);
   reading.terms = found.terms;
-  if (const int pad = gauge.batch.layout.pad_id; gauge.rows[pad].cells.empty()) {
-    for (const double value : gauge.row(pad)) {
-      reading.terms.padding = std::max(reading.terms.padding, std::abs(value) / gauge.unit);
+  if (const int pad = gradient_rows.batch.layout.pad_id; gradient_rows.rows[pad].cells.empty()) {
+    for (const double value : gradient_rows.row(pad)) {
+      reading.terms.padding = std::max(reading.terms.padding, std::abs(value) / gradient_rows.unit);
     }
   }
-  name_strays(gauge.batch, found.strays, reading);
-  name_terms(gauge, found, reading);
+  locate_unintended(gradient_rows.batch, found.unintended_pairs, reading);
+  name_terms(gradient_rows, found, reading);
 }
 
-void judge_other_parameters(const Gauge& gauge, const Purity& found, Reading& reading) {
-  if (!(found.head <= gauge.tolerance)) {
-    reading.impurities.push_back({"head-gradient",
-                                  text("the head's gradient differs by ", rounded(found.head),
-                                       " of its size from the one that reached the hidden states."),
-                                  "scale and accumulate both alike in a chunked or hand-written "
-                                  "backward, and keep penalties "
-                                  "on the parameters out of the loss."});
+void judge_other_parameters(const GradientRows& gradient_rows, const Residuals& found,
+                            Reading& reading) {
+  if (!(found.head <= gradient_rows.tolerance)) {
+    reading.residual_causes.push_back(
+        {"head-gradient",
+         text("the head's gradient differs by ", rounded(found.head),
+              " of its size from the one that reached the hidden states."),
+         "scale and accumulate both alike in a chunked or hand-written "
+         "backward, and keep penalties "
+         "on the parameters out of the loss."});
   }
-  if (!(found.carriers <= gauge.tolerance)) {
-    reading.impurities.push_back(
+  if (!(found.carriers <= gradient_rows.tolerance)) {
+    reading.residual_causes.push_back(
         {"outside-logits", "part of the embedding's gradient does not come through the logits.",
          "turn off penalties on the parameters or the hidden states for the measurement."});
   }
-  if (found.head_drift > 10 * gauge.tolerance) {
+  if (found.head_drift > 10 * gradient_rows.tolerance) {
     reading.blind_spots.push_back(text("an error of less than ", rounded(100 * found.head_drift, 3),
                                        "% in the head's gradient alone"));
   }
-  const int most = std::ranges::max(gauge.rows, {}, &Row::tokens).tokens;
-  if (gauge.drift(most) > 5 * gauge.tolerance) {
+  const int most = std::ranges::max(gradient_rows.rows, {}, &Row::tokens).tokens;
+  if (gradient_rows.drift(most) > 5 * gradient_rows.tolerance) {
     reading.blind_spots.push_back(text("a z-loss or entropy term of less than ",
-                                       rounded(gauge.drift(most), 1), ", lost in sums of ", most,
-                                       " tokens"));
+                                       rounded(gradient_rows.drift(most), 1), ", lost in sums of ",
+                                       most, " tokens"));
   }
 }
 
@@ -142,12 +148,12 @@ Reading blank_reading(const Batch& batch) {
   return reading;
 }
 
-Reading read_gradients(const Batch& batch, const Planted& planted, const TokenLoss& loss,
+Reading read_gradients(const Batch& batch, const ProbeWeights& planted, const TokenLoss& loss,
                        const Gradients& gradients) {
   Reading reading = blank_reading(batch);
   reading.precision = std::max(gradients.stored, gradients.coarsest);
   reading.tolerance = gradients.tolerance.value_or(facts(reading.precision).tolerance);
-  if (gradients.embedding.empty()) return without_reading(reading, trouble::no_gradient());
+  if (gradients.embedding.empty()) return without_reading(reading, reading_cause::no_gradient());
   const size_t whole = static_cast<size_t>(planted.vocab) * planted.hidden;
   require((gradients.embedding.size() == whole ||
            gradients.embedding.size() == static_cast<size_t>(planted.vocab) * planted.vocab) &&
@@ -155,25 +161,27 @@ Reading read_gradients(const Batch& batch, const Planted& planted, const TokenLo
           "the gradient does not have the probe's shape, ", planted.vocab, " by ", planted.hidden,
           ".");
   reading.gradient_norm = std::sqrt(square_sum(gradients.embedding) + square_sum(gradients.head));
-  if (!std::isfinite(reading.gradient_norm)) return without_reading(reading, trouble::not_finite());
+  if (!std::isfinite(reading.gradient_norm))
+    return without_reading(reading, reading_cause::not_finite());
 
-  const Gauge gauge(batch, planted, loss, gradients);
-  if (gauge.unit == 0) return without_reading(reading, trouble::zero_gradient());
-  if (!std::isfinite(gauge.unit)) return without_reading(reading, trouble::not_finite());
-  const Purity found = purity(gauge);
+  const GradientRows gradient_rows(batch, planted, loss, gradients);
+  if (gradient_rows.unit == 0) return without_reading(reading, reading_cause::zero_gradient());
+  if (!std::isfinite(gradient_rows.unit))
+    return without_reading(reading, reading_cause::not_finite());
+  const Residuals found = residuals_of(gradient_rows);
   reading.min_cos = found.min_cos;
-  reading.impurity = std::max({found.logits, found.carriers, found.head});
+  reading.residual = std::max({found.logits, found.carriers, found.head});
   if (!std::isfinite(found.logits + found.carriers + found.head)) {
-    return without_reading(reading, trouble::not_finite());
+    return without_reading(reading, reading_cause::not_finite());
   }
-  if (found.logits <= gauge.tolerance) {
-    take_weights(gauge, gauge.rows, reading);
-    if (loss.label_smoothing > 0 || loss.z_loss > 0) reading.terms = explain(gauge).terms;
+  if (found.logits <= gradient_rows.tolerance) {
+    take_weights(gradient_rows, gradient_rows.rows, reading);
+    if (loss.label_smoothing > 0 || loss.z_loss > 0) reading.terms = explain(gradient_rows).terms;
     reading.terms.unexplained = found.logits;
   } else {
-    read_impure(gauge, reading);
+    read_impure(gradient_rows, reading);
   }
-  judge_other_parameters(gauge, found, reading);
+  judge_other_parameters(gradient_rows, found, reading);
   return reading;
 }
 

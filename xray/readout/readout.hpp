@@ -22,7 +22,7 @@ struct Gradients {
 };
 
 /// Takes O(V² + N) time.
-Reading read_gradients(const Batch& batch, const Planted& planted, const TokenLoss& loss,
+Reading read_gradients(const Batch& batch, const ProbeWeights& planted, const TokenLoss& loss,
                        const Gradients& gradients);
 
 /// A reading with the batch's shape and no weights yet.

@@ -6,7 +6,7 @@
 namespace xray::detail {
 
 /// Each part is its largest difference beyond rounding, relative to the size of the gradient there.
-struct Purity {
+struct Residuals {
   /// The read columns of the embedding, outside the cells of the intended targets.
   double logits = 0;
   /// The embedding's other columns, and the head, against what the read columns imply.
@@ -17,6 +17,6 @@ struct Purity {
   double min_cos = 1;
 };
 
-Purity purity(const Gauge& gauge);
+Residuals residuals_of(const GradientRows& gradient_rows);
 
 }  // namespace xray::detail

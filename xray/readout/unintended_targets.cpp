@@ -22,13 +22,14 @@ struct Origin {
   }
 };
 
-std::vector<Origin> origins(const Batch& batch, const std::vector<Stray>& strays) {
+std::vector<Origin> origins(const Batch& batch,
+                            const std::vector<UnintendedPair>& unintended_pairs) {
   const size_t vocab = batch.vocab;
   std::vector<int> stray_at(vocab * vocab, -1);
-  for (size_t s = 0; s < strays.size(); ++s) {
-    stray_at[strays[s].pair.input * vocab + strays[s].pair.target] = s;
+  for (size_t s = 0; s < unintended_pairs.size(); ++s) {
+    stray_at[unintended_pairs[s].pair.input * vocab + unintended_pairs[s].pair.target] = s;
   }
-  std::vector<Origin> found(strays.size());
+  std::vector<Origin> found(unintended_pairs.size());
   // By id: where it stands at all, and where it ends or begins a sequence.
   std::vector<Origin> anywhere(vocab), ends(vocab);
   std::vector<bool> begins(vocab);
@@ -57,9 +58,9 @@ std::vector<Origin> origins(const Batch& batch, const std::vector<Stray>& strays
   const auto pads = [&](int id) {
     return reserved(id) && (id == batch.layout.pad_id || stray_at[id * vocab + id] >= 0);
   };
-  for (size_t s = 0; s < strays.size(); ++s) {
+  for (size_t s = 0; s < unintended_pairs.size(); ++s) {
     if (found[s].kind < kEarlier) continue;
-    const auto [a, b] = strays[s].pair;
+    const auto [a, b] = unintended_pairs[s].pair;
     const Kind kind = pads(a) || pads(b)                ? kPadding
                       : ends[a].places > 0 && begins[b] ? kBoundary
                       : reserved(a) || reserved(b)      ? kSpecial
@@ -73,32 +74,34 @@ std::vector<Origin> origins(const Batch& batch, const std::vector<Stray>& strays
 
 }  // namespace
 
-void name_strays(const Batch& batch, const std::vector<Stray>& strays, Reading& reading) {
-  if (strays.empty()) return;
-  const std::vector<Origin> found = origins(batch, strays);
-  std::vector<int> order(strays.size());
-  std::array<StrayTotal, kKindNames.size()> totals;
-  for (size_t s = 0; s < strays.size(); ++s) {
+void locate_unintended(const Batch& batch, const std::vector<UnintendedPair>& unintended_pairs,
+                       Reading& reading) {
+  if (unintended_pairs.empty()) return;
+  const std::vector<Origin> found = origins(batch, unintended_pairs);
+  std::vector<int> order(unintended_pairs.size());
+  std::array<UnintendedTotal, kKindNames.size()> totals;
+  for (size_t s = 0; s < unintended_pairs.size(); ++s) {
     order[s] = s;
     totals[found[s].kind].places += found[s].kind < kBoundary ? found[s].places : 1;
-    totals[found[s].kind].weight += strays[s].weight;
+    totals[found[s].kind].weight += unintended_pairs[s].weight;
   }
   for (size_t kind = 0; kind < totals.size(); ++kind) {
-    if (totals[kind].places > 0) reading.strays[kKindNames[kind]] = totals[kind];
+    if (totals[kind].places > 0) reading.unintended_totals[kKindNames[kind]] = totals[kind];
   }
 
-  if (order.size() > kListedStrays) {
-    std::ranges::nth_element(order, order.begin() + kListedStrays, {},
-                             [&](int s) { return std::pair(-std::abs(strays[s].weight), s); });
-    order.resize(kListedStrays);
+  if (order.size() > kListedUnintended) {
+    std::ranges::nth_element(order, order.begin() + kListedUnintended, {}, [&](int s) {
+      return std::pair(-std::abs(unintended_pairs[s].weight), s);
+    });
+    order.resize(kListedUnintended);
   }
   std::ranges::sort(order, {}, [&](int s) {
     return std::tuple(found[s].sequence < 0, found[s].sequence, found[s].position, s);
   });
   for (const int s : order) {
     reading.unintended.push_back({kKindNames[found[s].kind], found[s].sequence, found[s].position,
-                                  std::max(found[s].places, 1), strays[s].pair.input,
-                                  strays[s].pair.target, strays[s].weight});
+                                  std::max(found[s].places, 1), unintended_pairs[s].pair.input,
+                                  unintended_pairs[s].pair.target, unintended_pairs[s].weight});
   }
 }
 

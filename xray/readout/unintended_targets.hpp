@@ -4,10 +4,11 @@
 
 namespace xray::detail {
 
-inline constexpr size_t kListedStrays = 1000;
+inline constexpr size_t kListedUnintended = 1000;
 
 /// Finds where in the batch each stray pair of ids comes from, and fills in the reading's
 /// `unintended` and `strays`.
-void name_strays(const Batch& batch, const std::vector<Stray>& strays, Reading& reading);
+void locate_unintended(const Batch& batch, const std::vector<UnintendedPair>& unintended_pairs,
+                       Reading& reading);
 
 }  // namespace xray::detail

@@ -18,7 +18,7 @@ struct Run {
 };
 
 /// All unintended targets of one kind.
-struct StrayTotal {
+struct UnintendedTotal {
   int places = 0;
   double weight = 0;
 };
@@ -38,14 +38,14 @@ struct Reading {
   std::vector<std::vector<int>> pooled;
 
   std::vector<UnintendedTarget> unintended;
-  std::map<std::string, StrayTotal> strays;
+  std::map<std::string, UnintendedTotal> unintended_totals;
   Terms terms;
   double min_cos = 1;
   /// How far the gradient is from the declared loss with the measured weights on the intended
   /// targets: the largest difference beyond rounding, relative to its size.
-  double impurity = 0;
+  double residual = 0;
   /// What makes up the impurity, apart from unintended targets.
-  std::vector<Cause> impurities;
+  std::vector<Cause> residual_causes;
   /// The norm of all gradients together.
   double gradient_norm = 0;
 

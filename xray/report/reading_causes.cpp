@@ -2,7 +2,7 @@
 
 #include "xray/support/require.hpp"
 
-namespace xray::detail::trouble {
+namespace xray::detail::reading_cause {
 
 Cause no_gradient() {
   return {"no-gradient", "the step left no gradient on the probe's embedding.",
@@ -51,4 +51,4 @@ Cause gradient_never_applied() {
           "step the optimizer after the last micro-batch, also when the last window is short."};
 }
 
-}  // namespace xray::detail::trouble
+}  // namespace xray::detail::reading_cause

@@ -3,7 +3,7 @@
 
 #include "token_xray/verdict.hpp"
 
-namespace xray::detail::trouble {
+namespace xray::detail::reading_cause {
 
 // Reasons for no reading.
 Cause no_gradient();
@@ -16,4 +16,4 @@ Cause frozen_embedding();
 Cause several_updates(int updates);
 Cause gradient_never_applied();
 
-}  // namespace xray::detail::trouble
+}  // namespace xray::detail::reading_cause

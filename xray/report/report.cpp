@@ -43,7 +43,7 @@ Reading as_one_update(const std::vector<Reading>& updates) {
     }
     sum.pass_positions.clear();
   }
-  if (updates.size() > 1) sum.findings.push_back(trouble::several_updates(updates.size()));
+  if (updates.size() > 1) sum.findings.push_back(reading_cause::several_updates(updates.size()));
   return sum;
 }
 

@@ -69,14 +69,14 @@ Reading reading_from(const Json& json) {
                                   target.at("weight")});
   }
   for (const auto& [kind, total] : json.at("unintendedTotals").items()) {
-    reading.strays[kind] = {whole(total, "places"), total.at("weight")};
+    reading.unintended_totals[kind] = {whole(total, "places"), total.at("weight")};
   }
   const Json& terms = json.at("terms");
   reading.terms = {terms.at("labelSmoothing"), terms.at("zLoss"), terms.at("entropy"),
                    terms.at("padding"), terms.at("unexplained")};
   reading.min_cos = detail::number_or_nan(json.at("minCos"));
-  reading.impurity = detail::number_or_nan(json.at("impurity"));
-  json.at("impurities").get_to(reading.impurities);
+  reading.residual = detail::number_or_nan(json.at("impurity"));
+  json.at("impurities").get_to(reading.residual_causes);
   reading.gradient_norm = detail::number_or_nan(json.at("gradientNorm"));
   reading.precision = detail::precision_named(json.at("precision").get<std::string>());
   json.at("tolerance").get_to(reading.tolerance);
@@ -136,7 +136,7 @@ void require_consistent(const Reading& reading) {
           "`unintended` names a missing sequence");
   }
   int64_t places = 0;
-  for (const auto& [kind, strays] : reading.strays) places += strays.places;
+  for (const auto& [kind, strays] : reading.unintended_totals) places += strays.places;
   sound(places <= INT_MAX, "`unintendedTotals` counts too many places");
   for (const auto& rank : reading.split) {
     for (const auto& pass : rank) {
@@ -151,7 +151,7 @@ void require_consistent(const Reading& reading) {
 std::string Report::to_json() const {
   const Reading& reading = *reading_;
   Json totals = Json::object();
-  for (const auto& [kind, total] : reading.strays) {
+  for (const auto& [kind, total] : reading.unintended_totals) {
     totals[kind] = {{"places", total.places}, {"weight", total.weight}};
   }
   Json json = {{"format", kFormat},
@@ -166,8 +166,8 @@ std::string Report::to_json() const {
                {"unintendedTotals", totals},
                {"terms", reading.terms},
                {"minCos", reading.min_cos},
-               {"impurity", reading.impurity},
-               {"impurities", reading.impurities},
+               {"impurity", reading.residual},
+               {"impurities", reading.residual_causes},
                {"gradientNorm", reading.gradient_norm},
                {"precision", detail::facts(reading.precision).name},
                {"tolerance", reading.tolerance},

@@ -14,10 +14,11 @@ std::vector<std::vector<int>> groups_of_one(const std::vector<int>& lengths) {
   return groups;
 }
 
-class CompletionTask : public Task {
+class CompletionObjective : public SampleObjective {
  public:
-  explicit CompletionTask(const Completions& rows)
-      : Task("completions", groups_of_one(rows.lengths), rows.prompts), lengths_(rows.lengths) {
+  explicit CompletionObjective(const Completions& rows)
+      : SampleObjective("completions", groups_of_one(rows.lengths), rows.prompts),
+        lengths_(rows.lengths) {
     require(rows.desirable.empty(),
             "completions: a token mean has no desirable rows. For KTO, use unpaired_preferences.");
   }
@@ -33,10 +34,10 @@ class CompletionTask : public Task {
   std::vector<int> lengths_;
 };
 
-class KtoTask : public Task {
+class KtoObjective : public SampleObjective {
  public:
-  KtoTask(const intended::Kto& objective, const Completions& rows)
-      : Task("unpaired_preferences", groups_of_one(rows.lengths), rows.prompts),
+  KtoObjective(const intended::Kto& objective, const Completions& rows)
+      : SampleObjective("unpaired_preferences", groups_of_one(rows.lengths), rows.prompts),
         objective_(objective),
         desirable_(rows.desirable) {
     for (size_t i = 0; rows.desirable.empty() && i < rows_.size(); ++i)
@@ -48,10 +49,10 @@ class KtoTask : public Task {
 
   std::string description() const override { return "KTO"; }
 
-  Aim reference_aim() const override {
+  LogRatioGoal reference_goal() const override {
     std::vector<double> totals(rows_.size());
     for (size_t i = 0; i < totals.size(); ++i) totals[i] = planted_margin(i) / objective_.beta;
-    return aim_at_totals(totals, 1.0 / longest());
+    return goal_with_totals(totals, 1.0 / longest());
   }
 
   std::optional<Split> microbatches(const Split& observed) const override {
@@ -92,11 +93,11 @@ class KtoTask : public Task {
 }  // namespace
 
 SampleBatch completions(const Completions& rows) {
-  return SampleBatch(std::make_shared<CompletionTask>(rows));
+  return SampleBatch(std::make_shared<CompletionObjective>(rows));
 }
 
 SampleBatch unpaired_preferences(const intended::Kto& objective, const Completions& rows) {
-  return SampleBatch(std::make_shared<KtoTask>(objective, rows));
+  return SampleBatch(std::make_shared<KtoObjective>(objective, rows));
 }
 
 }  // namespace xray

@@ -92,10 +92,10 @@ std::vector<std::pair<Cause, Preference>> variants_of(const Preference& objectiv
   return variants;
 }
 
-class PairTask : public Task {
+class PairObjective : public SampleObjective {
  public:
-  PairTask(const Preference& objective, const PreferencePairs& pairs)
-      : Task("preference_pairs", groups_of(pairs), pairs.prompts),
+  PairObjective(const Preference& objective, const PreferencePairs& pairs)
+      : SampleObjective("preference_pairs", groups_of(pairs), pairs.prompts),
         objective_(objective),
         declared_(pairs.split),
         per_microbatch_(pairs.per_microbatch || has_loss(objective, "aot") ||
@@ -111,7 +111,7 @@ class PairTask : public Task {
   std::string description() const override { return "the " + name_of(objective_) + " loss"; }
 
   /// The side that is ahead carries the margin, since a log-ratio cannot fall far below 0.
-  Aim reference_aim() const override {
+  LogRatioGoal reference_goal() const override {
     // The other divergences flatten out within a few units of log-ratio.
     const double unit = objective_.f_divergence_type == "reverse_kl" ? 1 / objective_.beta : 1;
     std::vector<double> totals;
@@ -120,7 +120,7 @@ class PairTask : public Task {
       const double base = 0.4 * std::cos(2 * p + 1);
       totals.insert(totals.end(), {base + std::max(margin, 0.0), base + std::max(-margin, 0.0)});
     }
-    return aim_at_totals(totals, 1.0 / longest());
+    return goal_with_totals(totals, 1.0 / longest());
   }
 
   std::optional<Split> microbatches(const Split& observed) const override {
@@ -206,7 +206,7 @@ class PairTask : public Task {
 }  // namespace
 
 SampleBatch preference_pairs(const Preference& objective, const PreferencePairs& pairs) {
-  return SampleBatch(std::make_shared<PairTask>(objective, pairs));
+  return SampleBatch(std::make_shared<PairObjective>(objective, pairs));
 }
 
 }  // namespace xray

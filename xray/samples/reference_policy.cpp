@@ -13,7 +13,7 @@ constexpr double kLowestLogRatio = -1.5;
 constexpr double kHighestLogRatio = 6;
 
 /// Where the logits of a sequence's last tokens stand in Planted::logits.
-std::vector<size_t> cells_of(const Batch& batch, const Planted& planted, size_t row,
+std::vector<size_t> cells_of(const Batch& batch, const ProbeWeights& planted, size_t row,
                              size_t length) {
   const auto ids = batch.ids(row).last(length + 1);
   std::vector<size_t> cells(length);
@@ -24,16 +24,16 @@ std::vector<size_t> cells_of(const Batch& batch, const Planted& planted, size_t 
 }
 
 /// The log-ratio of each logit that a token claims. Short rows go first, having the fewest to use.
-std::vector<std::optional<double>> claim(const Batch& batch, const Planted& planted,
-                                         const Aim& aim) {
-  std::vector<size_t> order(aim.log_ratios.size());
+std::vector<std::optional<double>> claim(const Batch& batch, const ProbeWeights& planted,
+                                         const LogRatioGoal& goal) {
+  std::vector<size_t> order(goal.log_ratios.size());
   std::iota(order.begin(), order.end(), 0);
-  if (aim.keeps_totals) {
-    std::ranges::stable_sort(order, {}, [&](size_t i) { return aim.log_ratios[i].size(); });
+  if (goal.keeps_totals) {
+    std::ranges::stable_sort(order, {}, [&](size_t i) { return goal.log_ratios[i].size(); });
   }
   std::vector<std::optional<double>> claimed(planted.logits.size());
   for (const size_t i : order) {
-    const auto& wanted = aim.log_ratios[i];
+    const auto& wanted = goal.log_ratios[i];
     const auto cells = cells_of(batch, planted, i, wanted.size());
     double missed = 0;
     int free = 0;
@@ -43,7 +43,7 @@ std::vector<std::optional<double>> claim(const Batch& batch, const Planted& plan
     }
     for (size_t t = 0; t < cells.size(); ++t) {
       if (claimed[cells[t]]) continue;
-      claimed[cells[t]] = std::clamp(wanted[t] + (aim.keeps_totals ? missed / free : 0),
+      claimed[cells[t]] = std::clamp(wanted[t] + (goal.keeps_totals ? missed / free : 0),
                                      kLowestLogRatio, kHighestLogRatio);
     }
   }
@@ -59,11 +59,11 @@ double exact_in(Precision type, double value) {
 
 }  // namespace
 
-Planted other_policy(const Batch& batch, const Planted& policy, const TokenLoss& loss,
-                     const Aim& aim, Precision type) {
-  const auto claimed = claim(batch, policy, aim);
+ProbeWeights reference_policy(const Batch& batch, const ProbeWeights& policy, const TokenLoss& loss,
+                              const LogRatioGoal& goal, Precision type) {
+  const auto claimed = claim(batch, policy, goal);
   const auto predicted = predictions(policy, loss);
-  Planted other = policy;
+  ProbeWeights other = policy;
   if (!loss.model_logits.empty()) other.logits = loss.model_logits;
   for (size_t c = 0; c < kCarriers; ++c) {
     const size_t first = c * policy.vocab;
@@ -87,7 +87,7 @@ Planted other_policy(const Batch& batch, const Planted& policy, const TokenLoss&
   return other;
 }
 
-Weights completion_log_probs(const Batch& batch, const Planted& planted, const TokenLoss& loss,
+Weights completion_log_probs(const Batch& batch, const ProbeWeights& planted, const TokenLoss& loss,
                              const std::vector<int>& lengths) {
   Weights rows = target_log_probabilities(batch, planted, loss);
   for (size_t i = 0; i < rows.size(); ++i)

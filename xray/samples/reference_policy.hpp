@@ -7,7 +7,7 @@
 
 namespace xray::detail {
 
-struct Aim {
+struct LogRatioGoal {
   /// Per completion token, log p of the policy less log p of the other one.
   Weights log_ratios;
   /// Whether a row's sum matters more than its tokens.
@@ -16,11 +16,11 @@ struct Aim {
 
 /// Comes as near to the aim as it can: tokens with one carrier and one target share a logit, and
 /// each logit is exact in `type`. The result is for the plain LLaMA, whatever the policy's model.
-Planted other_policy(const Batch& batch, const Planted& policy, const TokenLoss& loss,
-                     const Aim& aim, Precision type);
+ProbeWeights reference_policy(const Batch& batch, const ProbeWeights& policy, const TokenLoss& loss,
+                              const LogRatioGoal& goal, Precision type);
 
 /// log p of the last lengths[i] tokens of each sequence.
-Weights completion_log_probs(const Batch& batch, const Planted& planted, const TokenLoss& loss,
+Weights completion_log_probs(const Batch& batch, const ProbeWeights& planted, const TokenLoss& loss,
                              const std::vector<int>& lengths);
 
 }  // namespace xray::detail

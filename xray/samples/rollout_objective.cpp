@@ -59,10 +59,10 @@ std::vector<double> palette(const Surrogate& surrogate, bool positive, double er
   return values;
 }
 
-class RolloutTask : public Task {
+class RolloutObjective : public SampleObjective {
  public:
-  RolloutTask(const PolicyGradient& objective, const RolloutGroups& groups)
-      : Task("rollout_groups", groups.lengths, groups.prompts),
+  RolloutObjective(const PolicyGradient& objective, const RolloutGroups& groups)
+      : SampleObjective("rollout_groups", groups.lengths, groups.prompts),
         objective_(objective),
         declared_(groups.split),
         off_policy_(groups.off_policy) {
@@ -86,7 +86,7 @@ class RolloutTask : public Task {
 
   std::string description() const override { return objective_.name; }
 
-  std::optional<Aim> old_aim(double error, int attempt) const override {
+  std::optional<LogRatioGoal> old_goal(double error, int attempt) const override {
     if (!off_policy_) return std::nullopt;
     const Level level = objective_.surrogate.level;
     const double reach = level == Level::sequence_product ? longest() : 1;
@@ -100,17 +100,17 @@ class RolloutTask : public Task {
       return value;
     };
     if (level == Level::token) {
-      Aim aim;
+      LogRatioGoal goal;
       for (size_t i = 0; i < rows_.size(); ++i) {
-        for (double& value : aim.log_ratios.emplace_back(rows_[i].length)) value = next(i);
+        for (double& value : goal.log_ratios.emplace_back(rows_[i].length)) value = next(i);
       }
-      return aim;
+      return goal;
     }
     std::vector<double> totals(rows_.size());
     for (size_t i = 0; i < rows_.size(); ++i) {
       totals[i] = next(i) * (level == Level::sequence_mean ? rows_[i].length : 1);
     }
-    return aim_at_totals(totals, 0.25 / std::sqrt(reach));
+    return goal_with_totals(totals, 0.25 / std::sqrt(reach));
   }
 
   bool clear_of_edges(const LogProbs& log_probs, double error) const override {
@@ -228,7 +228,7 @@ class RolloutTask : public Task {
 }  // namespace
 
 SampleBatch rollout_groups(const PolicyGradient& objective, const RolloutGroups& groups) {
-  return SampleBatch(std::make_shared<RolloutTask>(objective, groups));
+  return SampleBatch(std::make_shared<RolloutObjective>(objective, groups));
 }
 
 }  // namespace xray

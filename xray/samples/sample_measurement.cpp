@@ -36,35 +36,36 @@ Cause split_unknown(const std::string& objective) {
 
 }  // namespace
 
-Study::Study(std::shared_ptr<const Task> task, const Batch& batch, const Planted& policy,
-             const TokenLoss& loss, Precision type)
-    : task_(std::move(task)), old_policy_(policy) {
+SampleMeasurement::SampleMeasurement(std::shared_ptr<const SampleObjective> sample_objective,
+                                     const Batch& batch, const ProbeWeights& policy,
+                                     const TokenLoss& loss, Precision type)
+    : sample_objective_(std::move(sample_objective)), old_policy_(policy) {
   require(
-      !task_->depends_on_log_probs() || (loss.label_smoothing == 0 && loss.z_loss == 0),
-      task_->operation(),
+      !sample_objective_->depends_on_log_probs() || (loss.label_smoothing == 0 && loss.z_loss == 0),
+      sample_objective_->operation(),
       ": the objective is a function of plain log-probabilities. Leave label_smoothing and "
       "z_loss out of the options; a preference's own label smoothing belongs to its objective.");
-  const auto& rows = task_->rows();
+  const auto& rows = sample_objective_->rows();
   std::vector<int> lengths(rows.size());
   std::ranges::transform(rows, lengths.begin(), &SampleShape::length);
   const TokenLoss plain{.temperature = loss.temperature, .soft_cap = loss.soft_cap};
   log_probs_.old = log_probs_.policy = completion_log_probs(batch, policy, loss, lengths);
   if (!loss.model_logits.empty()) old_policy_.logits = loss.model_logits;
 
-  reference_ = other_policy(batch, policy, loss, task_->reference_aim(), type);
+  reference_ = reference_policy(batch, policy, loss, sample_objective_->reference_goal(), type);
   log_probs_.reference = completion_log_probs(batch, reference_, plain, lengths);
 
   double lowest = 0;
   for (const auto& row : log_probs_.policy) lowest = std::min(lowest, std::ranges::min(row));
   const double error = log_ratio_error(std::max(type, Precision::float32), lowest);
-  for (int attempt = 0; const auto aim = task_->old_aim(error, attempt); ++attempt) {
-    require(attempt < kAttempts, task_->operation(), ": in ", facts(type).name,
+  for (int attempt = 0; const auto goal = sample_objective_->old_goal(error, attempt); ++attempt) {
+    require(attempt < kAttempts, sample_objective_->operation(), ": in ", facts(type).name,
             ", the old policy's ratios cannot be kept clear of the clip edges on this batch. Use "
             "a finer type, fewer tokens or a wider clip range.");
     on_policy_ = false;
-    old_policy_ = other_policy(batch, policy, loss, *aim, type);
+    old_policy_ = reference_policy(batch, policy, loss, *goal, type);
     log_probs_.old = completion_log_probs(batch, old_policy_, plain, lengths);
-    if (task_->clear_of_edges(log_probs_, error)) break;
+    if (sample_objective_->clear_of_edges(log_probs_, error)) break;
   }
 
   for (size_t i = 0; i < rows.size(); ++i) {
@@ -78,29 +79,31 @@ Study::Study(std::shared_ptr<const Task> task, const Batch& batch, const Planted
                         .reference_log_probs = log_probs_.reference[i]});
   }
   // What the closed form refuses is refused before the step runs.
-  task_->weights(log_probs_, task_->microbatches({}));
+  sample_objective_->weights(log_probs_, sample_objective_->microbatches({}));
 }
 
-Measured Study::judge(Reading reading, std::optional<Precision> log_probs) const {
-  const auto split = task_->microbatches(reading.split);
-  Objective intended(task_->weights(log_probs_, split), "the weights of " + task_->description());
-  if (!reading.no_reading && !split && task_->needs_microbatches()) {
-    reading = without_reading(std::move(reading), split_unknown(task_->description()));
+Measured SampleMeasurement::judge(Reading reading, std::optional<Precision> log_probs) const {
+  const auto split = sample_objective_->microbatches(reading.split);
+  Objective intended(sample_objective_->weights(log_probs_, split),
+                     "the weights of " + sample_objective_->description());
+  if (!reading.no_reading && !split && sample_objective_->needs_microbatches()) {
+    reading = without_reading(std::move(reading), split_unknown(sample_objective_->description()));
   }
-  task_->note_limits(log_probs_, split, reading);
+  sample_objective_->note_limits(log_probs_, split, reading);
   if (!reading.no_reading) {
     drop_residues(reading);
     allow_for_rounding(intended.weights, split, log_probs.value_or(reading.precision), reading);
     VariantSearch search(reading, intended.weights);
-    task_->vary(log_probs_, split, search);
+    sample_objective_->vary(log_probs_, split, search);
     intended.rivals = search.rivals();
   }
   reading.objective = intended;
   return {make_report(std::move(reading)), std::move(intended)};
 }
 
-void Study::allow_for_rounding(const Weights& intended, const std::optional<Split>& split,
-                               Precision type, Reading& reading) const {
+void SampleMeasurement::allow_for_rounding(const Weights& intended,
+                                           const std::optional<Split>& split, Precision type,
+                                           Reading& reading) const {
   std::vector<double> allowance(intended.size());
   // Errors add up in a ratio if they have one sign, and in a margin if a pair's have opposite ones.
   for (const auto& signs : {std::array{1, 1}, {1, -1}, {-1, 1}, {-1, -1}}) {
@@ -111,7 +114,7 @@ void Study::allow_for_rounding(const Weights& intended, const std::optional<Spli
       }
     }
     if (on_policy_) moved.old = moved.policy;
-    const Weights weights = task_->weights(moved, split);
+    const Weights weights = sample_objective_->weights(moved, split);
     for (size_t i = 0; i < weights.size(); ++i) {
       for (size_t t = 0; t < weights[i].size(); ++t) {
         allowance[i] = std::max(allowance[i], std::abs(weights[i][t] - intended[i][t]));

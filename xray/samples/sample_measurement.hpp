@@ -8,15 +8,15 @@
 
 namespace xray::detail {
 
-class Study {
+class SampleMeasurement {
  public:
   /// `batch` comes from the task's layout. `type` is the coarser of the probe's two types.
-  Study(std::shared_ptr<const Task> task, const Batch& batch, const Planted& policy,
-        const TokenLoss& loss, Precision type);
+  SampleMeasurement(std::shared_ptr<const SampleObjective> sample_objective, const Batch& batch,
+                    const ProbeWeights& policy, const TokenLoss& loss, Precision type);
 
   const std::vector<Sample>& samples() const { return samples_; }
-  const Planted& reference() const { return reference_; }
-  const Planted& old_policy() const { return old_policy_; }
+  const ProbeWeights& reference() const { return reference_; }
+  const ProbeWeights& old_policy() const { return old_policy_; }
 
   /// `log_probs` is the type in which the step works out log-probabilities, if that is known to be
   /// finer than the coarsest of the reading.
@@ -27,9 +27,9 @@ class Study {
   void allow_for_rounding(const Weights& intended, const std::optional<Split>& split,
                           Precision type, Reading& reading) const;
 
-  std::shared_ptr<const Task> task_;
-  Planted reference_;
-  Planted old_policy_;
+  std::shared_ptr<const SampleObjective> sample_objective_;
+  ProbeWeights reference_;
+  ProbeWeights old_policy_;
   bool on_policy_ = true;
   LogProbs log_probs_;
   std::vector<Sample> samples_;

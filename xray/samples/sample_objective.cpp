@@ -27,8 +27,8 @@ double wobble(size_t index) {
 
 }  // namespace
 
-Task::Task(std::string operation, const std::vector<std::vector<int>>& groups,
-           const std::vector<int>& prompts)
+SampleObjective::SampleObjective(std::string operation, const std::vector<std::vector<int>>& groups,
+                                 const std::vector<int>& prompts)
     : operation_(std::move(operation)) {
   require(!groups.empty(), operation_, ": there is no completion at all.");
   require(prompts.size() <= 1 || prompts.size() == groups.size(), operation_, ": there are ",
@@ -53,7 +53,7 @@ Task::Task(std::string operation, const std::vector<std::vector<int>>& groups,
   require_lengths(operation_, totals);
 }
 
-Layout Task::layout(const DeclaredData& data) const {
+Layout SampleObjective::layout(const DeclaredData& data) const {
   require(data.prompts.empty() && !data.adds_bos && !data.adds_eos && !data.ends_with_eos &&
               data.boundary_targets.empty(),
           operation_,
@@ -75,27 +75,30 @@ Layout Task::layout(const DeclaredData& data) const {
   return layout;
 }
 
-Aim Task::reference_aim() const {
-  Aim aim;
+LogRatioGoal SampleObjective::reference_goal() const {
+  LogRatioGoal goal;
   size_t token = 0;
   for (const SampleShape& row : rows_) {
-    for (double& value : aim.log_ratios.emplace_back(row.length)) value = wobble(token++);
+    for (double& value : goal.log_ratios.emplace_back(row.length)) value = wobble(token++);
   }
-  return aim;
+  return goal;
 }
 
-Aim Task::aim_at_totals(const std::vector<double>& totals, double spread) const {
-  Aim aim = Task::reference_aim();
-  aim.keeps_totals = true;
+LogRatioGoal SampleObjective::goal_with_totals(const std::vector<double>& totals,
+                                               double spread) const {
+  LogRatioGoal goal = SampleObjective::reference_goal();
+  goal.keeps_totals = true;
   for (size_t i = 0; i < rows_.size(); ++i) {
-    auto& row = aim.log_ratios[i];
+    auto& row = goal.log_ratios[i];
     const double mean = sum(row) / row.size();
     for (double& value : row) value = spread * (value - mean) + totals[i] / row.size();
   }
-  return aim;
+  return goal;
 }
 
-int Task::longest() const { return std::ranges::max(rows_, {}, &SampleShape::length).length; }
+int SampleObjective::longest() const {
+  return std::ranges::max(rows_, {}, &SampleShape::length).length;
+}
 
 std::optional<Split> partition_of(const Split& observed, int units, int stride) {
   Split split;

@@ -29,12 +29,12 @@ struct LogProbs {
   Weights reference;
 };
 
-class Task {
+class SampleObjective {
  public:
   /// `groups` lists each prompt's completion lengths. Errors name `operation`.
-  Task(std::string operation, const std::vector<std::vector<int>>& groups,
-       const std::vector<int>& prompts);
-  virtual ~Task() = default;
+  SampleObjective(std::string operation, const std::vector<std::vector<int>>& groups,
+                  const std::vector<int>& prompts);
+  virtual ~SampleObjective() = default;
 
   const std::string& operation() const { return operation_; }
   const std::vector<SampleShape>& rows() const { return rows_; }
@@ -47,10 +47,12 @@ class Task {
   virtual bool depends_on_log_probs() const { return true; }
 
   /// Where the reference should stand.
-  virtual Aim reference_aim() const;
+  virtual LogRatioGoal reference_goal() const;
   /// The same for the old policy, if it is not the policy. A token's log-ratio may be wrong by
   /// `error`, and each `attempt` gives another aim.
-  virtual std::optional<Aim> old_aim(double /*error*/, int /*attempt*/) const { return {}; }
+  virtual std::optional<LogRatioGoal> old_goal(double /*error*/, int /*attempt*/) const {
+    return {};
+  }
   virtual bool clear_of_edges(const LogProbs&, double /*error*/) const { return true; }
 
   /// The micro-batches as the closed form takes them, or none if the forward passes do not tell.
@@ -65,7 +67,7 @@ class Task {
 
  protected:
   /// Each row's log-ratios vary from token to token, and add up to its total.
-  Aim aim_at_totals(const std::vector<double>& totals, double spread) const;
+  LogRatioGoal goal_with_totals(const std::vector<double>& totals, double spread) const;
   int longest() const;
 
   std::vector<SampleShape> rows_;

@@ -25,13 +25,13 @@ std::array<int, kBallast> four_squares(int sum) {
 
 }  // namespace
 
-Planted plant(const Batch& batch, const Planting& planting) {
+ProbeWeights make_probe_weights(const Batch& batch, const ProbeSettings& probe_settings) {
   const int vocab = batch.vocab;
   const bool float16 =
-      planting.stored == Precision::float16 || planting.computed == Precision::float16;
-  Planted planted{.vocab = vocab,
-                  .hidden = (vocab + kCarriers + kBallast + 7) / 8 * 8,
-                  .shrink = planting.shrink.value_or(float16 ? 1 : 1024)};
+      probe_settings.stored == Precision::float16 || probe_settings.computed == Precision::float16;
+  ProbeWeights planted{.vocab = vocab,
+                       .hidden = (vocab + kCarriers + kBallast + 7) / 8 * 8,
+                       .shrink = probe_settings.shrink.value_or(float16 ? 1 : 1024)};
   planted.ballast = four_squares(planted.hidden - 1);
 
   std::mt19937_64 random(batch.layout.seed);
@@ -39,10 +39,10 @@ Planted plant(const Batch& batch, const Planting& planting) {
 
   // Where many tokens add into one half-precision cell, a weight absorbs the small softmax terms
   // that follow it. Ordinary ids then get e^-5 of the probability, so that little can be lost.
-  const bool lossy = !batch.unique_ids && (is_half(planting.stored) || float16);
+  const bool lossy = !batch.unique_ids && (is_half(probe_settings.stored) || float16);
   const double ordinary = -std::round(std::log(vocab) + (lossy ? 5 : 0));
   constexpr std::array<double, kSinks> kSinkLogits{0, -0.5, -1.5};
-  random.seed(planting.logit_seed);
+  random.seed(probe_settings.logit_seed);
   for (int c = 0; c < kCarriers; ++c) {
     for (int id = 0; id < vocab; ++id) {
       const int sink = id - batch.first_sink();
@@ -55,7 +55,7 @@ Planted plant(const Batch& batch, const Planting& planting) {
   return planted;
 }
 
-std::vector<double> embedding_weights(const Planted& planted) {
+std::vector<double> embedding_weights(const ProbeWeights& planted) {
   std::vector<double> weights(static_cast<size_t>(planted.vocab) * planted.hidden);
   for (size_t id = 0; id < planted.vocab; ++id) {
     double* carriers = &weights[id * planted.hidden + planted.vocab];
@@ -66,14 +66,14 @@ std::vector<double> embedding_weights(const Planted& planted) {
   return weights;
 }
 
-std::vector<double> norm_gain(const Planted& planted) {
+std::vector<double> norm_gain(const ProbeWeights& planted) {
   std::vector<double> gain(planted.hidden);
   std::fill_n(gain.begin(), planted.vocab, 1.0);
   std::fill_n(gain.begin() + planted.vocab, kCarriers, 1 / planted.shrink);
   return gain;
 }
 
-std::vector<double> head_weights(const Planted& planted) {
+std::vector<double> head_weights(const ProbeWeights& planted) {
   std::vector<double> weights(static_cast<size_t>(planted.vocab) * planted.hidden);
   for (size_t id = 0; id < planted.vocab; ++id) {
     double* row = &weights[id * planted.hidden];
@@ -85,7 +85,7 @@ std::vector<double> head_weights(const Planted& planted) {
   return weights;
 }
 
-std::array<double, kCarriers + kBallast> carrier_gradient(const Planted& planted, int id,
+std::array<double, kCarriers + kBallast> carrier_gradient(const ProbeWeights& planted, int id,
                                                           std::span<const double> summed_row) {
   std::array<double, kCarriers + kBallast> gradient{};
   for (int c = 0; c < kCarriers; ++c) {
@@ -99,7 +99,7 @@ std::array<double, kCarriers + kBallast> carrier_gradient(const Planted& planted
   return gradient;
 }
 
-void backpropagate(const Planted& planted, std::span<const double> summed,
+void backpropagate(const ProbeWeights& planted, std::span<const double> summed,
                    std::span<double> embedding, std::span<double> head) {
   const size_t vocab = planted.vocab;
   const size_t hidden = planted.hidden;

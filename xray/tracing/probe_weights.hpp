@@ -22,7 +22,7 @@ inline constexpr int kBallast = 4;
 inline constexpr double kNormEpsilon = 1e-20;
 
 /// Every value is exact in bfloat16 and float16.
-struct Planted {
+struct ProbeWeights {
   int vocab = 0;
   int hidden = 0;
   /// [V] which carrier, and so which logit vector, each id has.
@@ -39,7 +39,7 @@ struct Planted {
   }
 };
 
-struct Planting {
+struct ProbeSettings {
   /// The types of the parameters and of the forward pass.
   Precision stored = Precision::float64;
   Precision computed = Precision::float64;
@@ -49,20 +49,20 @@ struct Planting {
   uint64_t logit_seed = 0;
 };
 
-Planted plant(const Batch& batch, const Planting& planting = {});
+ProbeWeights make_probe_weights(const Batch& batch, const ProbeSettings& probe_settings = {});
 
-std::vector<double> embedding_weights(const Planted& planted);  ///< [V, hidden]
-std::vector<double> norm_gain(const Planted& planted);          ///< [hidden]
-std::vector<double> head_weights(const Planted& planted);       ///< [V, hidden]
+std::vector<double> embedding_weights(const ProbeWeights& planted);  ///< [V, hidden]
+std::vector<double> norm_gain(const ProbeWeights& planted);          ///< [hidden]
+std::vector<double> head_weights(const ProbeWeights& planted);       ///< [V, hidden]
 
 /// The gradient of the embedding and of the head, each [V, hidden], that the logit gradient
 /// `summed` gives. `summed` is [V, V], and its row a is the sum over all tokens whose input is id
 /// a.
-void backpropagate(const Planted& planted, std::span<const double> summed,
+void backpropagate(const ProbeWeights& planted, std::span<const double> summed,
                    std::span<double> embedding, std::span<double> head);
 
 /// The columns after the read columns of one row of that embedding gradient, times `shrink`.
-std::array<double, kCarriers + kBallast> carrier_gradient(const Planted& planted, int id,
+std::array<double, kCarriers + kBallast> carrier_gradient(const ProbeWeights& planted, int id,
                                                           std::span<const double> summed_row);
 
 }  // namespace xray::detail

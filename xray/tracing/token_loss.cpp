@@ -18,7 +18,7 @@ void require_loss(std::string_view operation, const TokenLoss& loss) {
           ": z_loss must be finite and at least 0, but is ", loss.z_loss, ".");
 }
 
-std::vector<Prediction> predictions(const Planted& planted, const TokenLoss& loss) {
+std::vector<Prediction> predictions(const ProbeWeights& planted, const TokenLoss& loss) {
   const auto& logits = loss.model_logits.empty() ? planted.logits : loss.model_logits;
   require(logits.size() == planted.logits.size() &&
               (loss.model_slope.empty() || loss.model_slope.size() == logits.size()),
@@ -49,7 +49,7 @@ std::vector<Prediction> predictions(const Planted& planted, const TokenLoss& los
   return all;
 }
 
-Weights target_log_probabilities(const Batch& batch, const Planted& planted,
+Weights target_log_probabilities(const Batch& batch, const ProbeWeights& planted,
                                  const TokenLoss& loss) {
   const auto all = predictions(planted, loss);
   Weights rows;

@@ -36,10 +36,10 @@ struct Prediction {
 };
 
 /// One prediction per carrier.
-std::vector<Prediction> predictions(const Planted& planted, const TokenLoss& loss);
+std::vector<Prediction> predictions(const ProbeWeights& planted, const TokenLoss& loss);
 
 /// log p(target) of every target, one row per sequence.
-Weights target_log_probabilities(const Batch& batch, const Planted& planted,
+Weights target_log_probabilities(const Batch& batch, const ProbeWeights& planted,
                                  const TokenLoss& loss = {});
 
 }  // namespace xray::detail

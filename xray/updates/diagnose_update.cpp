@@ -46,7 +46,7 @@ bool keeps_only(const UpdateRecord& record, bool first) {
 
 std::optional<Cause> rounding_fault(const UpdateRecord& record, double tolerance) {
   const Reading& applied = record.applied;
-  if (!(record.backward.impurity <= tolerance)) return std::nullopt;
+  if (!(record.backward.residual <= tolerance)) return std::nullopt;
   const Comparison comparison(applied, 2 * tolerance);
   const Weights& summed = record.backward.weights;
   const double scale = comparison.scale_of(summed);
@@ -72,7 +72,7 @@ std::optional<Cause> diagnose_update(const UpdateRecord& record, double toleranc
   const std::vector<int> stale =
       without(weighted_sequences(applied),
               either(weighted_sequences(record.backward), fed_sequences(record.backward)));
-  if (!stale.empty() && applied.strays.empty() && applied.split.size() <= 1) {
+  if (!stale.empty() && applied.unintended_totals.empty() && applied.split.size() <= 1) {
     return update_cause::stale_gradient(record.among_all(stale));
   }
   if (const auto cause = rounding_fault(record, tolerance)) return cause;

@@ -21,7 +21,7 @@ constexpr double kShrinkForClipping = 0x1p-10;
 constexpr double kTurned = 0.9;
 
 bool is_pure(const Reading& reading) {
-  return !reading.no_reading && reading.impurity <= reading.tolerance;
+  return !reading.no_reading && reading.residual <= reading.tolerance;
 }
 
 void add_to(std::vector<double>& sum, std::span<const double> values) {
@@ -99,7 +99,7 @@ void drop_postponed(std::vector<UpdateRecord>& records, const std::vector<int>& 
 const UpdateRecord* first_tampered(const std::vector<UpdateRecord>& records) {
   for (const UpdateRecord& record : records) {
     const auto& why = record.applied.no_reading;
-    if (why && why->id == trouble::weights_changed().id) return &record;
+    if (why && why->id == reading_cause::weights_changed().id) return &record;
   }
   return nullptr;
 }
@@ -127,7 +127,7 @@ std::optional<double> shrink_for(const LoopOptions& options) {
   return options.clipping ? std::optional(kShrinkForClipping) : std::nullopt;
 }
 
-UpdateRecorder::UpdateRecorder(const Batch& batch, const Planted& planted, TokenLoss loss,
+UpdateRecorder::UpdateRecorder(const Batch& batch, const ProbeWeights& planted, TokenLoss loss,
                                Settings settings)
     : batch_(batch),
       planted_(planted),
@@ -240,8 +240,8 @@ void UpdateRecorder::read_change(const WeightChange& change, const Conditions& c
         "late micro-batches that a half-precision sum loses in parameters that all tokens share");
   }
 
-  for (Cause& impurity : applied.impurities) {
-    if (impurity.id == "head-gradient" && is_pure(gradient)) impurity = update_cause::head_update();
+  for (Cause& residual : applied.residual_causes) {
+    if (residual.id == "head-gradient" && is_pure(gradient)) residual = update_cause::head_update();
   }
 
   // Once seen, momentum is in every later update, where nothing is left to recognise it by.
@@ -280,8 +280,8 @@ void UpdateRecorder::close(UpdateRecord record) {
 
 Cause UpdateRecorder::why_no_update(const Reading& gradient, const Conditions& conditions) const {
   // A head that moves alone also trips the check that the weights are as planted.
-  const bool explained = open_.spoilt && open_.spoilt->id != trouble::weights_changed().id;
-  if (conditions.head_changed && !explained) return trouble::frozen_embedding();
+  const bool explained = open_.spoilt && open_.spoilt->id != reading_cause::weights_changed().id;
+  if (conditions.head_changed && !explained) return reading_cause::frozen_embedding();
   if (open_.spoilt) return *open_.spoilt;
   return gradient.no_reading ? *gradient.no_reading : update_cause::no_update();
 }
@@ -292,7 +292,7 @@ Update UpdateRecorder::update(const Conditions& conditions) {
     const Cause why = why_no_update(record.gradient(), conditions);
     record.applied = without_reading(record.applied, why);
     if (why.id == update_cause::no_update().id && open_.steps == 0) {
-      record.applied.findings = {trouble::gradient_never_applied()};
+      record.applied.findings = {reading_cause::gradient_never_applied()};
     }
     return make_update(std::move(record));
   }
@@ -306,11 +306,11 @@ Update UpdateRecorder::update(const Conditions& conditions) {
       sum.handed = sum_of(records_, [](Record r) -> const Reading& { return r.gradient(); });
     }
     sum.surplus = sum.in_backward ? update_cause::optimizer_in_backward(records_.size())
-                                  : trouble::several_updates(records_.size());
+                                  : reading_cause::several_updates(records_.size());
   } else if (!without(weighted_sequences(open_record(conditions).backward),
                       weighted_sequences(sum.applied))
                   .empty()) {
-    sum.surplus = trouble::gradient_never_applied();
+    sum.surplus = reading_cause::gradient_never_applied();
   }
   if (sum.surplus) sum.applied.findings.insert(sum.applied.findings.begin(), *sum.surplus);
   return make_update(std::move(sum));

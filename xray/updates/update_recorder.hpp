@@ -39,7 +39,8 @@ class UpdateRecorder {
   };
 
   /// The batch and the planted values must outlive the recorder.
-  UpdateRecorder(const Batch& batch, const Planted& planted, TokenLoss loss, Settings settings);
+  UpdateRecorder(const Batch& batch, const ProbeWeights& planted, TokenLoss loss,
+                 Settings settings);
 
   /// A forward pass with gradients on.
   void saw_forward(std::span<const int64_t> ids);
@@ -89,7 +90,7 @@ class UpdateRecorder {
   Cause why_no_update(const Reading& gradient, const Conditions& conditions) const;
 
   const Batch& batch_;
-  const Planted& planted_;
+  const ProbeWeights& planted_;
   TokenLoss loss_;
   Settings settings_;
   SequenceFinder finder_;

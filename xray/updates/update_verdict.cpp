@@ -15,7 +15,7 @@ namespace {
 
 bool has_proportions(const Reading& reading, const Weights& intended, double tolerance) {
   const Comparison comparison(reading, tolerance);
-  return reading.impurity <= tolerance &&
+  return reading.residual <= tolerance &&
          comparison.against(intended, comparison.scale_of(intended)).fits;
 }
 
@@ -38,10 +38,10 @@ Stage stage_of(const UpdateRecord& record, const Objective& intended, const Verd
 /// in the columns that hold planted values.
 Reading with_gradient_faults(const UpdateRecord& record) {
   Reading applied = record.applied;
-  if (!record.handed || applied.no_reading || !applied.impurities.empty()) return applied;
-  applied.impurities = record.handed->impurities;
-  if (!applied.impurities.empty()) {
-    applied.impurity = std::max(applied.impurity, record.handed->impurity);
+  if (!record.handed || applied.no_reading || !applied.residual_causes.empty()) return applied;
+  applied.residual_causes = record.handed->residual_causes;
+  if (!applied.residual_causes.empty()) {
+    applied.residual = std::max(applied.residual, record.handed->residual);
   }
   return applied;
 }

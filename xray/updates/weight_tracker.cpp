@@ -34,7 +34,7 @@ Precision type_of_values(std::span<const double> values) {
   return Precision::float64;
 }
 
-WeightTracker::WeightTracker(const Batch& batch, const Planted& planted)
+WeightTracker::WeightTracker(const Batch& batch, const ProbeWeights& planted)
     : planted_(planted),
       mark_(static_cast<size_t>(batch.first_sink()) * planted.hidden + planted.vocab +
             (planted.carrier[batch.first_sink()] + 1) % kCarriers),

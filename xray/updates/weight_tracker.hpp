@@ -46,7 +46,7 @@ Precision type_of_values(std::span<const double> values);
 
 class WeightTracker {
  public:
-  WeightTracker(const Batch& batch, const Planted& planted);
+  WeightTracker(const Batch& batch, const ProbeWeights& planted);
 
   /// The values that the probe is to have at each forward pass.
   const std::vector<double>& embedding() const { return embedding_; }
@@ -61,7 +61,7 @@ class WeightTracker {
   void read_head(std::span<const double> base, std::span<const double> now, double rate,
                  Precision stored, WeightChange& change) const;
 
-  const Planted& planted_;
+  const ProbeWeights& planted_;
   size_t mark_;
   std::vector<double> embedding_;
   std::vector<double> head_;

@@ -11,8 +11,8 @@ namespace xray::detail {
 namespace {
 
 int places(const Reading& reading, const std::string& kind) {
-  const auto found = reading.strays.find(kind);
-  return found == reading.strays.end() ? 0 : found->second.places;
+  const auto found = reading.unintended_totals.find(kind);
+  return found == reading.unintended_totals.end() ? 0 : found->second.places;
 }
 
 /// Whether the predicate holds for every sequence that has targets.

@@ -73,7 +73,7 @@ void add_normaliser(const Comparison& comparison, const Objective& intended, con
     // Training other targets changes the count with them, so only a whole factor is a second fault.
     double trained = 0;
     for (size_t i = 0; i < rows.kept.size(); ++i) trained += rows.kept[i] * rows.level[i];
-    for (const auto& [kind, total] : reading.strays) trained += total.weight;
+    for (const auto& [kind, total] : reading.unintended_totals) trained += total.weight;
     const double factor = std::max(scale, 1 / scale);
     const bool whole = factor > 1.5 && std::abs(factor / std::round(factor) - 1) < 1e-4;
     if (whole && std::abs(trained - 1) > 0.05) add_scale(scale, false);
@@ -96,7 +96,7 @@ void diagnose_weights(const Comparison& comparison, const Objective& intended, D
   const double scale = comparison.scale_of(intended.weights);
   const bool right = comparison.against(intended.weights).fits &&
                      (is_half(reading.precision) || std::abs(scale - 1) <= comparison.tolerance);
-  if (reading.strays.empty()) {
+  if (reading.unintended_totals.empty()) {
     if (right) return;
     if (!comparison.against(intended.weights).fits &&
         add_rival(comparison, intended, false, found.causes)) {
@@ -134,18 +134,19 @@ Diagnosis diagnose(const Comparison& comparison, const Objective& intended) {
   // Under another loss the weights are only estimates, so a failure to explain them says nothing.
   const bool unexplained = !(reading.terms.unexplained <= comparison.tolerance);
   const bool unknown = !found.causes.empty() && found.causes[0].id == "unknown";
-  if (unknown && (unexplained || !reading.impurities.empty() || !reading.findings.empty())) {
+  if (unknown && (unexplained || !reading.residual_causes.empty() || !reading.findings.empty())) {
     found.causes.clear();
   }
-  found.causes.insert(found.causes.end(), reading.impurities.begin(), reading.impurities.end());
+  found.causes.insert(found.causes.end(), reading.residual_causes.begin(),
+                      reading.residual_causes.end());
   found.causes.insert(found.causes.begin(), reading.findings.begin(), reading.findings.end());
   if (found.causes.empty() ||
-      (unexplained && reading.impurities.empty() && reading.strays.empty())) {
+      (unexplained && reading.residual_causes.empty() && reading.unintended_totals.empty())) {
     found.causes.push_back(
         {"unexplained",
          text("no known fault fits: the gradient is not the declared loss under any weights (it "
               "differs by ",
-              rounded(std::max(reading.terms.unexplained, reading.impurity), 2), " of its size)."),
+              rounded(std::max(reading.terms.unexplained, reading.residual), 2), " of its size)."),
          "check that each label meets the logits of its own position, and declare any temperature "
          "or soft cap."});
   }

@@ -9,12 +9,12 @@
 namespace xray::detail {
 namespace {
 
-constexpr size_t kShownStrays = 5;
+constexpr size_t kShownUnintended = 5;
 
-std::string stray_lines(const Reading& reading) {
+std::string unintended_lines(const Reading& reading) {
   if (reading.unintended.empty()) return "";
   std::string lines = "  Unintended targets:\n";
-  for (size_t s = 0; s < std::min(kShownStrays, reading.unintended.size()); ++s) {
+  for (size_t s = 0; s < std::min(kShownUnintended, reading.unintended.size()); ++s) {
     const UnintendedTarget& target = reading.unintended[s];
     lines +=
         text("    ",
@@ -25,9 +25,9 @@ std::string stray_lines(const Reading& reading) {
              ": id ", target.input_id, " predicts id ", target.target_id, " with weight ",
              rounded(target.weight * reading.total_targets()), "/N (", target.kind, ")\n");
   }
-  if (reading.unintended.size() > kShownStrays) {
+  if (reading.unintended.size() > kShownUnintended) {
     int places = 0;
-    for (const auto& [kind, total] : reading.strays) places += total.places;
+    for (const auto& [kind, total] : reading.unintended_totals) places += total.places;
     lines += text("    … ", places, " in all\n");
   }
   return lines;
@@ -60,12 +60,12 @@ std::string verdict_message(const Reading& reading, const Objective& intended,
         text("  Actual: as expected, within ", rounded(verdict.max_deviation, 1), " (tolerance ",
              rounded(verdict.tolerance), ")\n", labelled("Blind to: ", verdict.blind_spots));
   } else {
-    const bool impure = !(reading.impurity <= verdict.tolerance);
+    const bool impure = !(reading.residual <= verdict.tolerance);
     message += text("  Actual: ", weight_range(reading, decimals_for(reading, intended.weights)),
                     !reading.unintended.empty() ? ", and there are unintended targets"
                     : impure                    ? ", and the gradient holds something else too"
                                                 : "",
-                    "\n\n", weight_table(reading, intended.weights), stray_lines(reading),
+                    "\n\n", weight_table(reading, intended.weights), unintended_lines(reading),
                     cause_lines(verdict.causes));
   }
   message += labelled(" Note: ", reading.notes);

@@ -41,7 +41,7 @@ double tolerance_of(const Reading& reading, std::optional<double> given) {
 bool agrees(const Comparison& comparison, const Weights& intended) {
   const Reading& reading = comparison.reading;
   const double scale = comparison.scale_of(intended);
-  if (!reading.findings.empty() || !(reading.impurity <= comparison.tolerance)) return false;
+  if (!reading.findings.empty() || !(reading.residual <= comparison.tolerance)) return false;
   if (reading.shape_only) return scale > 0 && comparison.against(intended, scale).fits;
   // Rounding averages out over the tokens, so in the fine types the scale gets no allowance.
   return comparison.against(intended).fits &&
@@ -110,7 +110,7 @@ Verdict judge(const Reading& reading, const Objective& intended, std::optional<d
     verdict.blind_spots = blind_spots(comparison, intended);
     return verdict;
   }
-  if (reading.findings.empty() && reading.impurity <= verdict.tolerance &&
+  if (reading.findings.empty() && reading.residual <= verdict.tolerance &&
       comparison.against(intended.weights, verdict.scale).fits) {
     if (const auto why = clipping(reading, verdict.scale)) return undecided(verdict, *why);
   }
@@ -153,7 +153,7 @@ Verdict check_pure_rescaling(const Report& report, std::optional<double> toleran
   const detail::Reading& reading = report.reading();
   Objective intended = detail::rescaling_objective(report);
   // Where all weight went to other targets, a token mean shows what was lost.
-  if (!reading.strays.empty()) intended.weights = intended::token_mean(report.targets());
+  if (!reading.unintended_totals.empty()) intended.weights = intended::token_mean(report.targets());
   // 1 - cos is half the square of the angle.
   const double angle = std::sqrt(2 * detail::tolerance_of(reading, tolerance));
   Verdict verdict = check_weights(

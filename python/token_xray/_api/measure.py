@@ -56,7 +56,7 @@ def xray_updates(
             "probe's embedding. For a step that ends after backward, call xray."
         )
     if trial.unapplied:
-        trial.updates[-1].reading.findings += [_core.trouble.gradient_never_applied()]
+        trial.updates[-1].reading.findings += [_core.gradient_never_applied()]
     reports = [trial.report(update) for update in trial.updates]
     for report in reports:
         seen = {i for passes in report.split for sequences in passes for i in sequences}

@@ -37,7 +37,7 @@ class Probe:
         return self.model.get_output_embeddings()
 
 
-def planted_values(planted: _core.Planted) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def planted_values(planted: _core.ProbeWeights) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The embedding [V, hidden], the final norm's gain [hidden] and the head [V, hidden]."""
     embedding, gain, head = (
         torch.frombuffer(values(planted), dtype=torch.float64)
@@ -56,7 +56,7 @@ def _skip_idle_layer(backbone: Any, args: Any) -> None:
 
 
 def llama_probe(
-    planted: _core.Planted, dtype: torch.dtype, device: Any = "cpu", skip_layer: bool = False
+    planted: _core.ProbeWeights, dtype: torch.dtype, device: Any = "cpu", skip_layer: bool = False
 ) -> Probe:
     """Only the embedding and the head are trainable. Call it inside `undisturbed()`."""
     config = LlamaConfig(

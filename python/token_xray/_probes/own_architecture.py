@@ -76,7 +76,7 @@ def _backbone_of(model: Any) -> Any:
     return returned[-1] if returned else None
 
 
-def _calibrate(probe: Probe, planted: _core.Planted) -> bool:
+def _calibrate(probe: Probe, planted: _core.ProbeWeights) -> bool:
     """Records what the model does to each logit after its head, such as a scale or a soft cap.
 
     False if it does more than that, so that logits mix.
@@ -101,7 +101,11 @@ def _calibrate(probe: Probe, planted: _core.Planted) -> bool:
 
 
 def own_probe(
-    operation: str, source: Any, planted: _core.Planted, dtype: torch.dtype, device: Any = "cpu"
+    operation: str,
+    source: Any,
+    planted: _core.ProbeWeights,
+    dtype: torch.dtype,
+    device: Any = "cpu",
 ) -> Probe:
     """Only the table and the head are trainable. Call it inside `undisturbed()`."""
     model = shrunk_model(operation, source, planted.vocab, planted.hidden).requires_grad_(False)

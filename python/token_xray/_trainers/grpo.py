@@ -219,7 +219,7 @@ def replay(
                 trial.run(lambda: train_one_update(_trl.OPERATION, new))
             split = gather_object([script.microbatches])
     if schedule.allows(split):
-        trial.study = trial.study_with(split=split)
+        trial.measurement = trial.measurement_with(split=split)
     elif not schedule.trains_each_once:
         return _trl.trl_report(trial, changes, _unscheduled())
     return _trl.trl_report(trial, changes)

@@ -60,25 +60,25 @@ class SampleTrial(Trial):
         layout.pad_id = pad_id
         super().__init__(operation, layout, options)
         self._given, self._frozen = batch, frozen
-        self.study = self.study_with()
+        self.measurement = self.measurement_with()
 
-    def study_with(self, **changed: Any) -> _core.Study:
+    def measurement_with(self, **changed: Any) -> _core.SampleMeasurement:
         """With other settings of the batch, which must leave its rows as they are."""
         types = [self._frozen] if self._frozen else [self.options.stored, self.options.autocast]
         coarsest = max(map(precision, filter(None, types)))
         batch = self._given._core(**changed)
-        return _core.Study(batch, self.batch, self.planted, self.loss, coarsest)
+        return _core.SampleMeasurement(batch, self.batch, self.planted, self.loss, coarsest)
 
     def samples(self) -> Samples:
         names = [field.name for field in fields(Sample)]
-        rows = [Sample(*(getattr(row, name) for name in names)) for row in self.study.samples]
+        rows = [Sample(*(getattr(row, name) for name in names)) for row in self.measurement.samples]
         with undisturbed():
             frozen = [
                 llama_probe(planted, self._frozen or self.options.stored, self.options.device).model
-                for planted in (self.study.reference, self.study.old_policy)
+                for planted in (self.measurement.reference, self.measurement.old_policy)
             ]
         return Samples(rows, *(model.requires_grad_(False).eval() for model in frozen))
 
     def judged(self, reading: _core.Reading, log_probs: _core.Precision | None = None) -> Report:
         """`log_probs` is their type in the step, where that is finer than its coarsest."""
-        return Report(self.study.judge(reading, log_probs))
+        return Report(self.measurement.judge(reading, log_probs))

@@ -63,7 +63,7 @@ class Trial(Watcher):
         layout: _core.Layout | _core.Batch,
         options: Options,
         shrink: float | None = None,
-        make_probe: Callable[[_core.Planted], Probe] | None = None,
+        make_probe: Callable[[_core.ProbeWeights], Probe] | None = None,
     ) -> None:
         self.options = options
         self.loss = options.loss(operation)
@@ -71,7 +71,9 @@ class Trial(Watcher):
         self.batch = layout if isinstance(layout, _core.Batch) else _core.make_batch(layout)
         self.finder = _core.SequenceFinder(self.batch)
         stored, computed = options.stored, options.autocast or options.stored
-        self.planted = _core.plant(self.batch, precision(stored), precision(computed), shrink)
+        self.planted = _core.make_probe_weights(
+            self.batch, precision(stored), precision(computed), shrink
+        )
         with undisturbed():
             if make_probe is not None:
                 self.probe = make_probe(self.planted)
@@ -157,12 +159,12 @@ class Trial(Watcher):
         if not self.updates:
             update = self.read_now()
             if self._stepped:
-                trouble = _core.trouble.frozen_embedding()
+                trouble = _core.frozen_embedding()
                 update.reading = _core.without_reading(self.read(None, None), trouble)
             return update
         reading = _core.as_one_update([update.reading for update in self.updates])
         if self.unapplied:
-            reading.findings += [_core.trouble.gradient_never_applied()]
+            reading.findings += [_core.gradient_never_applied()]
         return Update(reading, [ids for update in self.updates for ids in update.passes])
 
     def report(self, update: Update | None = None, objective: Any = None) -> Report:
@@ -219,11 +221,11 @@ class Trial(Watcher):
         if table is head:
             return _troubles.tied_embeddings()
         if not table.requires_grad or table.shape != self._planted_weights[0].shape:
-            return _core.trouble.frozen_embedding()
+            return _core.frozen_embedding()
         if torch.float16 in self._types | {table.dtype} and not self._may_be_float16:
             return _troubles.undeclared_float16()
         if not all(map(torch.equal, now, self._planted_weights)):
-            return _core.trouble.weights_changed()
+            return _core.weights_changed()
         return _troubles.noisy_hidden_state() if self._noisy else None
 
     def _observing(self) -> ExitStack:

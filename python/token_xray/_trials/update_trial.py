@@ -22,10 +22,10 @@ def _group_of(optimizer: torch.optim.Optimizer, weight: torch.Tensor) -> dict[st
 
 def _not_plain_sgd(group: dict[str, Any], state: dict[str, Any]) -> _core.Cause | None:
     if _ADAPTIVE & group.keys():
-        return _core.update_cause.not_sgd()
+        return _core.not_sgd()
     # Only the first step of plain momentum is the gradient itself.
     if group.get("momentum") and (group.get("nesterov") or state):
-        return _core.update_cause.momentum()
+        return _core.momentum()
     return None
 
 

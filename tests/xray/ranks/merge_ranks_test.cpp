@@ -63,12 +63,12 @@ TEST_F(MergeRanks, ARightFirstRankDoesNotHideAnother) {
   EXPECT_EQ(cause(right, other), "ranks-disagree");
 
   other = rank(1, .25, .25);
-  other.impurity = 0.5;
-  other.impurities = {{"stale", "", ""}};
+  other.residual = 0.5;
+  other.residual_causes = {{"stale", "", ""}};
   EXPECT_EQ(cause(right, other), "stale");
 
   other = rank(1, .25, .25);
-  other.findings = {trouble::several_updates(2)};
+  other.findings = {reading_cause::several_updates(2)};
   EXPECT_EQ(cause(right, other), "several-updates");
 }
 
@@ -113,7 +113,7 @@ TEST_F(MergeRanks, AnUpdateThatMayDifferFromTheGradientGivesNoReading) {
 }
 
 TEST_F(MergeRanks, ARankWithoutAGradientDisagreesWithOneThatHasIt) {
-  Reading idle = without_reading(right, trouble::no_gradient());
+  Reading idle = without_reading(right, reading_cause::no_gradient());
   idle.split = {};
   idle.pass_positions = {};
   EXPECT_EQ(cause(idle, rank(1, 0, .5)), "never-reduced");
@@ -123,7 +123,7 @@ TEST_F(MergeRanks, ARankWithoutAGradientDisagreesWithOneThatHasIt) {
 
 TEST_F(MergeRanks, ASpoiltRankSpoilsTheReading) {
   const Verdict verdict =
-      check_token_mean(merged(right, without_reading(right, trouble::not_finite())));
+      check_token_mean(merged(right, without_reading(right, reading_cause::not_finite())));
   EXPECT_EQ(verdict.outcome, Outcome::no_reading);
   EXPECT_THAT(verdict.message, AllOf(HasSubstr("on rank 1"), HasSubstr("NaN")));
 }

@@ -22,7 +22,7 @@ TEST(TokenLoss, ReproducesTheWorkedLogitGradients) {
     const auto& inputs = vector.at("inputs");
     const detail::TokenLoss loss{.label_smoothing = inputs.value("epsilon", 0.0),
                                  .z_loss = inputs.value("z_coef", 0.0)};
-    detail::Planted planted{.vocab = 4};
+    detail::ProbeWeights planted{.vocab = 4};
     for (int c = 0; c < detail::kCarriers; ++c) {
       for (const double z : inputs.at("logits").at(c % 2)) planted.logits.push_back(z);
     }

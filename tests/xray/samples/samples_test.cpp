@@ -17,7 +17,7 @@ using testing::HasSubstr;
 TEST(Samples, RowsOfAGroupShareTheirPromptAndEndWithEos) {
   const Staged staged(
       rollout_groups({}, {.lengths = {{3, 1, 2}, {4, 2}}, .prompts = {5, 1}, .truncated = {3}}));
-  const auto& rows = staged.study.samples();
+  const auto& rows = staged.measurement.samples();
   EXPECT_EQ(staged.batch.targets, (std::vector{3, 1, 2, 4, 2}));
   EXPECT_EQ(rows[0].prompt.size(), 5);
   EXPECT_EQ(rows[2].prompt, rows[0].prompt);
@@ -123,7 +123,8 @@ TEST(Samples, RefuseBadInput) {
   EXPECT_REFUSED("The known ones", preference_pairs({.loss_type = {"dpo"}}));
   EXPECT_REFUSED("at least 1 token", completions({.lengths = {0}}));
   EXPECT_REFUSED("1 labels", unpaired_preferences({}, {.desirable = {true}}));
-  EXPECT_REFUSED("sets its own prompts", completions().task()->layout({.adds_eos = true}));
+  EXPECT_REFUSED("sets its own prompts",
+                 completions().sample_objective()->layout({.adds_eos = true}));
   EXPECT_REFUSED("plain log-probabilities",
                  Staged(preference_pairs({}), Precision::float64, {.z_loss = 1}));
 }

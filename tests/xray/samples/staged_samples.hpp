@@ -10,11 +10,11 @@ namespace xray::detail {
 struct Staged {
   explicit Staged(const SampleBatch& samples, Precision type = Precision::float64,
                   const TokenLoss& loss = {})
-      : batch(make_batch(samples.task()->layout({}))),
-        policy(plant(batch, {type, type})),
-        study(samples.task(), batch, policy, loss, type) {
+      : batch(make_batch(samples.sample_objective()->layout({}))),
+        policy(make_probe_weights(batch, {type, type})),
+        measurement(samples.sample_objective(), batch, policy, loss, type) {
     rollouts.log_probs = target_log_probabilities(batch, policy, loss);
-    for (const Sample& row : study.samples()) {
+    for (const Sample& row : measurement.samples()) {
       rollouts.old_log_probs.push_back(row.old_log_probs);
       rollouts.reference_log_probs.push_back(row.reference_log_probs);
       rollouts.rewards.push_back(row.reward);
@@ -30,13 +30,13 @@ struct Staged {
     Reading reading = blank_reading(batch);
     reading.weights = weights;
     reading.split = split;
-    const auto [report, intended] = study.judge(reading);
+    const auto [report, intended] = measurement.judge(reading);
     return check_weights(report, intended);
   }
 
   Batch batch;
-  Planted policy;
-  Study study;
+  ProbeWeights policy;
+  SampleMeasurement measurement;
   intended::Rollouts rollouts;
 };
 

@@ -23,7 +23,7 @@ Report one_weight_off(double error, Precision precision = Precision::float64) {
   weights[3][5] *= 1 + error;
   Gradient gradient;
   gradient.precision = precision;
-  gradient.planted = detail::plant(gradient.batch, {precision, precision});
+  gradient.planted = detail::make_probe_weights(gradient.batch, {precision, precision});
   return gradient.train(weights).report();
 }
 

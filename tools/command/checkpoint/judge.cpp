@@ -82,7 +82,7 @@ Reading read_update(const Plan& plan, const Batch& batch, const Update& update,
 /// Brings weights of unknown scale to the intended mean size, for the table and the diagnosis.
 void take_scale(Update& update, const Reading& reading, const Weights& intended) {
   double size = mean_size(reading.weights);
-  for (const auto& [kind, total] : reading.strays) {
+  for (const auto& [kind, total] : reading.unintended_totals) {
     size += std::abs(total.weight) / reading.total_targets();
   }
   if (!(size > 0)) return;
@@ -149,7 +149,7 @@ Judgement judge(const Plan& plan, const Trained& trained, const Training& traini
     } else if (const Comparison comparison(reading, reading.tolerance);
                std::abs(scale - 1) > reading.tolerance &&
                comparison.against(intended, scale).fits) {
-      if (small && half && reading.impurity <= reading.tolerance) {
+      if (small && half && reading.residual <= reading.tolerance) {
         if (auto why = perhaps_clipped(plan, update, scale))
           reading = without_reading(reading, *why);
       }

@@ -72,7 +72,7 @@ bool Moves::moved_again() const {
 
 std::optional<Cause> Moves::trouble() const {
   if (!std::ranges::all_of(trained_.embedding.values, [](double x) { return std::isfinite(x); })) {
-    return Cause{trouble::not_finite().id, "the saved embedding holds NaN or infinity.",
+    return Cause{reading_cause::not_finite().id, "the saved embedding holds NaN or infinity.",
                  "look for a 0/0 in a micro-batch without targets, an overflow or an Adam step in "
                  "float16, and a damaged file."};
   }
@@ -85,7 +85,7 @@ std::optional<Cause> Moves::trouble() const {
                  "such as NEFTune, and do not tie the head to the embedding."};
   }
   if (largest().first > 0) return std::nullopt;
-  if (head_moved()) return trouble::frozen_embedding();
+  if (head_moved()) return reading_cause::frozen_embedding();
   return Cause{"no-update", "the weights did not move.",
                "turn warm-up off, since its first rate is zero, train the embedding too, and save "
                "after the update. In float16, a loss scaler may skip the first update, and a small "

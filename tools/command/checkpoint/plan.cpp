@@ -37,7 +37,7 @@ int fine_shift_for(const Batch& batch) {
 }
 
 void require_sound(const Plan& plan) {
-  const Planted& planted = plan.planted;
+  const ProbeWeights& planted = plan.planted;
   const auto tracer = [&](int64_t id) {
     return id == kEosId || (id >= kFirstTracer && id < planted.vocab);
   };
@@ -58,7 +58,7 @@ void require_sound(const Plan& plan) {
 Plan make_plan(const std::vector<int64_t>& lengths) {
   Batch batch = make_batch(make_layout("plan", lengths, {.ends_with_eos = true}));
   // The trainer's type is not known yet, so the logits must suit the coarsest.
-  Planted planted = plant(batch, {.stored = Precision::bfloat16});
+  ProbeWeights planted = make_probe_weights(batch, {.stored = Precision::bfloat16});
   const int fine_shift = fine_shift_for(batch);
   return {std::move(batch.sequences),
           {.vocab = planted.vocab,

@@ -19,7 +19,7 @@ struct Plan {
   /// Each ends on EOS, so that a trainer which adds a missing one leaves them alone.
   Sequences sequences;
   /// Only `vocab`, `carrier` and `logits` are set.
-  detail::Planted planted;
+  detail::ProbeWeights planted;
   /// The fine read columns get 2^-fine_shift of the gradient of the coarse ones.
   int fine_shift = 0;
 };

@@ -133,7 +133,7 @@ Report weights_of(const Variant& variant, int microbatches, torch::Device device
   trial.run([&] { training.step(trial.batch().sequences, microbatches); });
   detail::Reading reading = trial.read(torch::stack(embedding).sum(0), torch::stack(head).sum(0));
   if (embedding.size() > 1) {
-    reading.findings.push_back(detail::trouble::several_updates(embedding.size()));
+    reading.findings.push_back(detail::reading_cause::several_updates(embedding.size()));
   }
   return detail::make_report(std::move(reading));
 }

@@ -16,7 +16,7 @@
 namespace xray {
 
 namespace detail {
-class Task;
+class SampleObjective;
 }
 
 /// One row of a batch, as the step is given it.
@@ -78,13 +78,16 @@ struct RolloutGroups {
 /// What the builders below return, and what measure_samples takes.
 class SampleBatch {
  public:
-  explicit SampleBatch(std::shared_ptr<const detail::Task> task) : task_(std::move(task)) {}
+  explicit SampleBatch(std::shared_ptr<const detail::SampleObjective> sample_objective)
+      : sample_objective_(std::move(sample_objective)) {}
 
   /// For the library's own use.
-  const std::shared_ptr<const detail::Task>& task() const { return task_; }
+  const std::shared_ptr<const detail::SampleObjective>& sample_objective() const {
+    return sample_objective_;
+  }
 
  private:
-  std::shared_ptr<const detail::Task> task_;
+  std::shared_ptr<const detail::SampleObjective> sample_objective_;
 };
 
 /// For a token mean over the completions.
