@@ -81,7 +81,7 @@ void bind_parts(nb::module_& module) {
       .def_rw("delta", &Surrogate::delta)
       .def_rw("tau", &Surrogate::tau)
       .def_rw("k", &Surrogate::k)
-      .def_rw("lambda", &Surrogate::lambda);
+      .def_rw("lambda_", &Surrogate::lambda);
 
   nb::class_<Normaliser> normaliser(module, "Normaliser");
   nb::enum_<Normaliser::Count>(normaliser, "Count")

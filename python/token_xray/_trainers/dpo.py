@@ -4,12 +4,13 @@ from typing import Any
 
 import datasets
 
-from token_xray import _core, _trl
+from token_xray import _core
 from token_xray._objectives.preference_and_rl import Objective, preference
 from token_xray._objectives.sample_batches import preference_pairs
 from token_xray._probes.word_tokenizer import words
 from token_xray._results.report import Report
 from token_xray._support.process_state import undisturbed
+from token_xray._trainers import trl_replay
 from token_xray._trainers.replay import detached, rebuilt, rows_per_update, train_one_update
 from token_xray._trainers.replay_arguments import Changes
 from token_xray._trials.sample_trial import Sample, SampleTrial
@@ -26,7 +27,7 @@ def _prompt_lengths(pairs: int, max_length: int | None) -> list[int]:
     """They differ, and leave most of a row to its completion."""
     if max_length is not None and max_length < 3:
         raise ValueError(
-            f"{_trl.OPERATION}: a max_length of {max_length} has no room for a prompt, one more "
+            f"{trl_replay.OPERATION}: a max_length of {max_length} has no room for a prompt, one more "
             "token and EOS. Raise it to 3 or more."
         )
     longest = min(4, max_length // 3) if max_length else 4
@@ -64,18 +65,18 @@ def replay(
     args, changes, pairs = trainer.args, Changes(), rows_per_update(trainer)
     prompts = _prompt_lengths(pairs, args.max_length)
     longest = args.max_length and args.max_length - max(prompts)
-    lengths = _trl.completion_lengths(lengths, 2 * pairs, longest)
+    lengths = trl_replay.completion_lengths(lengths, 2 * pairs, longest)
     batch = preference_pairs(
-        objective or preference(**_trl.settings_of(args, _core.Preference())),
+        objective or preference(**trl_replay.settings_of(args, _core.Preference())),
         lengths[::2],
         lengths[1::2],
         prompts=prompts,
         per_microbatch=per_microbatch,
     )
-    with undisturbed(), _trl.no_progress_bars():
-        declared = _trl.replay_options(trainer, changes, {"seed": seed, **options})
-        pad_id = _trl.pad_id_of(trainer)
-        trial = SampleTrial(_trl.OPERATION, batch, declared, pad_id)
+    with undisturbed(), trl_replay.no_progress_bars():
+        declared = trl_replay.replay_options(trainer, changes, {"seed": seed, **options})
+        pad_id = trl_replay.pad_id_of(trainer)
+        trial = SampleTrial(trl_replay.OPERATION, batch, declared, pad_id)
         samples = trial.samples()
         rows = list(map(as_text, samples.rows[::2], samples.rows[1::2]))
         changes.add(
@@ -86,22 +87,22 @@ def replay(
         from_adapter = trainer.ref_model is None and not args.precompute_ref_log_probs
 
         def prepare(new: Any, offered: dict[str, Any]) -> None:
-            _trl.turn_off(offered["args"], _TURNED_OFF, changes)
+            trl_replay.turn_off(offered["args"], _TURNED_OFF, changes)
             offered["train_dataset"] = datasets.Dataset.from_list(rows)
-            offered["processing_class"] = _trl.probe_tokenizer(trial)
+            offered["processing_class"] = trl_replay.probe_tokenizer(trial)
             offered["data_collator"] = _collator(trainer, pad_id, changes)
             offered["ref_model"] = samples.reference
 
         with rebuilt(
-            _trl.OPERATION, trainer, trial.model, rows, changes, prepare, _REPLACED
+            trl_replay.OPERATION, trainer, trial.model, rows, changes, prepare, _REPLACED
         ) as new:
             model = new.model
             if from_adapter and hasattr(model, "peft_config"):
                 new.ref_model = None
             elif trainer.ref_model is trainer.model:
                 new.ref_model = model
-            with _trl.standing_in(
-                model, lambda: samples.reference if _trl.adapter_is_off(model) else None
+            with trl_replay.standing_in(
+                model, lambda: samples.reference if trl_replay.adapter_is_off(model) else None
             ):
-                trial.run(lambda: train_one_update(_trl.OPERATION, new))
-    return _trl.trl_report(trial, changes)
+                trial.run(lambda: train_one_update(trl_replay.OPERATION, new))
+    return trl_replay.trl_report(trial, changes)

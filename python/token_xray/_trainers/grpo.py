@@ -13,12 +13,13 @@ import datasets
 import torch
 from accelerate.utils import gather_object
 
-from token_xray import _core, _trl
+from token_xray import _core
 from token_xray._objectives.preference_and_rl import Objective, trl_grpo
 from token_xray._objectives.sample_batches import SampleBatch, rollout_groups
 from token_xray._probes.word_tokenizer import words
 from token_xray._results.report import Report
 from token_xray._support.process_state import undisturbed
+from token_xray._trainers import trl_replay
 from token_xray._trainers.replay import rebuilt, train_one_update
 from token_xray._trainers.replay_arguments import Changes
 from token_xray._trials.sample_trial import Sample, Samples, SampleTrial
@@ -108,11 +109,11 @@ class _Schedule:
 
 def _batch(schedule: _Schedule, objective: Objective | None, given: Any) -> SampleBatch:
     args, size = schedule.args, schedule.args.num_generations
-    lengths = _trl.completion_lengths(given, schedule.rows, args.max_completion_length)
+    lengths = trl_replay.completion_lengths(given, schedule.rows, args.max_completion_length)
     # Only the longest row can lack EOS, and a mask must leave the update another row to train.
     several = args.per_device_train_batch_size * len(set(schedule.turns())) > 1
     return rollout_groups(
-        objective or trl_grpo(**_trl.settings_of(args, _core.TrlGrpo())),
+        objective or trl_grpo(**trl_replay.settings_of(args, _core.TrlGrpo())),
         [lengths[first : first + size] for first in range(0, len(lengths), size)],
         truncated=[lengths.index(max(lengths))] if several else [],
         off_policy=schedule.off_policy,
@@ -177,10 +178,12 @@ def replay(
     __tracebackhide__ = True
     args, changes, schedule = trainer.args, Changes(), _Schedule(trainer.args)
     batch = _batch(schedule, objective, lengths)
-    with undisturbed(), _trl.no_progress_bars():
+    with undisturbed(), trl_replay.no_progress_bars():
         given = {"seed": seed, "temperature": args.temperature, **options}
-        declared = _trl.replay_options(trainer, changes, given)
-        trial = SampleTrial(_trl.OPERATION, batch, declared, _trl.pad_id_of(trainer), torch.float32)
+        declared = trl_replay.replay_options(trainer, changes, given)
+        trial = SampleTrial(
+            trl_replay.OPERATION, batch, declared, trl_replay.pad_id_of(trainer), torch.float32
+        )
         samples = trial.samples()
         script = _Script(trial, samples, args)
         rows = [{"prompt": prompt} for prompt in script.groups]
@@ -190,19 +193,19 @@ def replay(
         )
 
         def prepare(new: Any, offered: dict[str, Any]) -> None:
-            _trl.turn_off(offered["args"], _TURNED_OFF, changes)
+            trl_replay.turn_off(offered["args"], _TURNED_OFF, changes)
             # With a KL term, the constructor would load the reference from the model's path.
             offered["args"].beta = 0.0
             offered["train_dataset"] = datasets.Dataset.from_list(rows)
-            offered["processing_class"] = _trl.probe_tokenizer(trial)
+            offered["processing_class"] = trl_replay.probe_tokenizer(trial)
             offered["reward_funcs"] = script.reward
 
         with rebuilt(
-            _trl.OPERATION, trainer, trial.model, rows, changes, prepare, _REPLACED
+            trl_replay.OPERATION, trainer, trial.model, rows, changes, prepare, _REPLACED
         ) as new:
             model, new.args.beta = new.model, args.beta
             for planted in (samples.reference, samples.old_policy):
-                _trl.make_callable_by_trl(planted, temperature=args.temperature)
+                trl_replay.make_callable_by_trl(planted, temperature=args.temperature)
             if trainer.ref_model is trainer.model:
                 new.ref_model = model
             elif trainer.ref_model is not None or (args.beta and not hasattr(model, "peft_config")):
@@ -211,15 +214,15 @@ def replay(
             script.watch(new)
 
             def stand_in() -> Any:
-                if _trl.adapter_is_off(model):
+                if trl_replay.adapter_is_off(model):
                     return samples.reference
                 return samples.old_policy if script.generating else None
 
-            with _trl.standing_in(model, stand_in):
-                trial.run(lambda: train_one_update(_trl.OPERATION, new))
+            with trl_replay.standing_in(model, stand_in):
+                trial.run(lambda: train_one_update(trl_replay.OPERATION, new))
             split = gather_object([script.microbatches])
     if schedule.allows(split):
         trial.measurement = trial.measurement_with(split=split)
     elif not schedule.trains_each_once:
-        return _trl.trl_report(trial, changes, _unscheduled())
-    return _trl.trl_report(trial, changes)
+        return trl_replay.trl_report(trial, changes, _unscheduled())
+    return trl_replay.trl_report(trial, changes)

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from token_xray import _core, _resize
+from token_xray import _core
 from token_xray._probes.special_ids import SpecialIds
 from token_xray._support.arguments import integers
 from token_xray._support.options import Options
+from token_xray._trainers import resize_rows
 from token_xray._trainers.collation import Collation
 from token_xray._trainers.dataset_rows import IGNORED, Row, listed, parse, render
 from token_xray._trainers.replay import WAY_ROUND, rows_per_update
@@ -158,7 +159,9 @@ class Mirroring:
                     f"{operation}: one update of this trainer takes {self._count} rows, but there "
                     f"are {len(lengths)} lengths. Give at most {self._count}."
                 )
-            rows = _resize.of_lengths(templates, lengths, prompts, min(self._count, len(lengths)))
+            rows = resize_rows.of_lengths(
+                templates, lengths, prompts, min(self._count, len(lengths))
+            )
             lost = _has_prompts(templates) and not prompts
             yield rows, ("Made rows of the given lengths", "masked prompts" if lost else None)
             return
@@ -171,7 +174,7 @@ class Mirroring:
                 self._keep_response_templates()
             if lengths is None:
                 change = "Gave the dataset's first rows tracer ids and short, uneven lengths"
-                yield _resize.uneven(templates, self._count), (change, "very long rows")
+                yield resize_rows.uneven(templates, self._count), (change, "very long rows")
             yield templates, ("Gave the dataset's first rows tracer ids",)
 
     def _keep_response_templates(self) -> None:
