@@ -1,11 +1,10 @@
-// Leaks on the live probe.
+// The leak check on the probe, which reports its embedded ids and final hidden state itself.
 #include <torch/torch.h>
 
 #include "probe_model/attention_rule.hpp"
-#include "probe_model/leak_taps.hpp"
+#include "probe_model/leak_trial.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/trial.hpp"
-#include "probe_model/versions.hpp"
 #include "xray/support/require.hpp"
 
 namespace xray {
@@ -47,30 +46,26 @@ thread_local std::pair<torch::Tensor, Marks> given;
 
 LeakReport measure_leaks(const Step& step, const Lengths& lengths, const LeakOptions& options) {
   using detail::given;
-  const auto taps = std::make_shared<detail::LeakTaps>(detail::leak_request(lengths, options));
-  const detail::LeakBatch& batch = taps->recorder().batch();
-  const detail::ProbeTypes types = detail::types_of(options);
-
-  const c10::InferenceMode no_inference(false);
-  const torch::AutoGradMode gradients(true);
-  const std::shared_ptr<Probe> probe = detail::live_probe(batch.vocab(), types, options.seed);
+  const auto trial = std::make_shared<detail::LeakTrial>(lengths, options);
+  const std::shared_ptr<Probe> probe =
+      detail::live_probe(trial->vocab(), detail::types_of(options), options.seed);
   detail::ProbeState& state = probe->state();
   state.on_forward = [](const torch::Tensor& ids, const Inputs& inputs) {
     given = {ids, detail::marks_of(ids, inputs)};
   };
-  state.on_embedded = [taps, table = state.embedding](const torch::Tensor& embedded) {
+  state.on_embedded = [trial, table = state.embedding](const torch::Tensor& embedded) {
     auto [ids, marks] = std::exchange(given, {});
-    taps->on_embedded(ids, table, embedded, std::move(marks));
+    trial->on_embedded(ids, table, embedded, std::move(marks));
     return embedded;
   };
-  state.on_hidden = [taps](const torch::Tensor& hidden) {
-    taps->on_hidden(hidden);
+  state.on_hidden = [trial](const torch::Tensor& hidden) {
+    trial->on_hidden(hidden);
     return hidden;
   };
-
-  torch::optim::SGD optimizer(probe->parameters(), 0.0);
-  step(*probe, batch.sequences(), optimizer);
-  return taps->recorder().finish({{"libtorch", detail::libtorch_version()}});
+  return trial->run([&](const Sequences& sequences) {
+    torch::optim::SGD optimizer(probe->parameters(), 0.0);
+    step(*probe, sequences, optimizer);
+  });
 }
 
 }  // namespace xray

@@ -4,8 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/torch.h>
 
-#include "probe_model/leak_taps.hpp"
-#include "probe_model/versions.hpp"
+#include "probe_model/leak_trial.hpp"
 #include "xray/support/require.hpp"
 
 namespace xray {
@@ -21,7 +20,7 @@ torch::Tensor weight_named(const torch::nn::Module& module, const std::string& n
   }
   std::string known;
   for (const auto& parameter : parameters) {
-    // A submodule whose one weight goes by another name.
+    // Accept a submodule whose weight is not called "weight".
     const std::string& key = parameter.key();
     if (key.starts_with(name + ".") && key.rfind('.') == name.size()) return parameter.value();
     known += (known.empty() ? "" : ", ") + key;
@@ -40,12 +39,13 @@ struct Use : at::ObserverContext {
   bool has_activation = false;
 };
 
-struct Watch {
+/// Finds the embedded ids and the final hidden state among the operators of one thread.
+struct Observer {
   torch::Tensor table;
-  /// The last weight, then what this forward pass made of it: a transpose, a cast, 1 + weight.
+  /// The weight of the final norm or head, and tensors made from it, such as a transpose or a cast.
   std::vector<torch::Tensor> last;
-  std::shared_ptr<detail::LeakTaps> taps;
-  /// Operators call others, and so do the taps. Only the outermost counts.
+  std::shared_ptr<detail::LeakTrial> trial;
+  /// Set inside an observed operator, so that the operators which it calls are ignored.
   bool busy = false;
   bool saw_embedding = false;
   bool saw_hidden = false;
@@ -70,72 +70,65 @@ struct Watch {
       if (output.is_same(table) || output.numel() != use.ids.numel() * table.size(1)) return;
       saw_embedding = true;
       last.resize(1);
-      taps->on_embedded(use.ids, table, output, {});
+      trial->on_embedded(use.ids, table, output, {});
     } else if (use.of_last && use.has_activation) {
       saw_hidden = true;
-      taps->on_hidden(output);
+      trial->on_hidden(output);
     } else if (use.of_last && output.numel() == last.front().numel()) {
       last.push_back(output);
     }
   }
 };
 
-thread_local Watch* watch = nullptr;
+thread_local Observer* observer = nullptr;
 
 std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& call) {
-  if (watch == nullptr || watch->busy) return nullptr;
+  if (observer == nullptr || observer->busy) return nullptr;
   Use use;
-  for (const c10::IValue& input : call.inputs()) watch->take_in(input, use);
+  for (const c10::IValue& input : call.inputs()) observer->take_in(input, use);
   if (!use.of_table && !use.of_last) return nullptr;
-  watch->busy = true;
+  observer->busy = true;
   return std::make_unique<Use>(std::move(use));
 }
 
 void after_operator(const at::RecordFunction& call, at::ObserverContext* use) {
   if (use == nullptr) return;
-  const auto done = c10::make_scope_exit([] { watch->busy = false; });
+  const auto done = c10::make_scope_exit([] { observer->busy = false; });
   const std::vector<c10::IValue>& outputs = call.outputs();
   if (outputs.empty() || !outputs.front().isTensor() || !outputs.front().toTensor().defined()) {
     return;
   }
-  watch->take_out(*static_cast<Use*>(use), outputs.front().toTensor());
+  observer->take_out(*static_cast<Use*>(use), outputs.front().toTensor());
 }
 
 }  // namespace
 
 LeakReport measure_leaks(const OwnModel& model, const std::function<void(const Sequences&)>& step,
                          const Lengths& lengths, const LeakOptions& options) {
-  Watch mine{weight_named(model.module, model.embedding, "embedding"),
-             {weight_named(model.module, model.final_hidden, "final hidden state")}};
+  Observer mine{weight_named(model.module, model.embedding, "embedding"),
+                {weight_named(model.module, model.final_hidden, "final hidden state")}};
   require(mine.table.dim() == 2, "measure_leaks: the embedding \"", model.embedding,
           "\" must be a table of [vocabulary, width], but has shape ", mine.table.sizes(), ".");
   require(!options.dtype && !options.autocast && options.device == torch::kCPU,
           "measure_leaks: dtype, autocast and device are for the probe. Your own model runs as it "
           "is, so set them there.");
-  detail::LeakRequest request = detail::leak_request(lengths, options);
-  request.fixed_vocab = mine.table.size(0);
-  mine.taps = std::make_shared<detail::LeakTaps>(std::move(request));
+  mine.trial = std::make_shared<detail::LeakTrial>(lengths, options, mine.table.size(0));
 
-  {
-    const at::CallbackHandle handle =
-        at::addThreadLocalCallback(at::RecordFunctionCallback(before_operator, after_operator)
-                                       .needsInputs(true)
-                                       .needsOutputs(true)
-                                       .scopes({at::RecordScope::FUNCTION}));
-    const auto done = c10::make_scope_exit([handle, outer = std::exchange(watch, &mine)] {
-      at::removeCallback(handle);
-      watch = outer;
-    });
-    const c10::InferenceMode no_inference(false);
-    const torch::AutoGradMode gradients(true);
-    step(mine.taps->recorder().batch().sequences());
-  }
-
+  const at::CallbackHandle handle =
+      at::addThreadLocalCallback(at::RecordFunctionCallback(before_operator, after_operator)
+                                     .needsInputs(true)
+                                     .needsOutputs(true)
+                                     .scopes({at::RecordScope::FUNCTION}));
+  const auto done = c10::make_scope_exit([handle, outer = std::exchange(observer, &mine)] {
+    at::removeCallback(handle);
+    observer = outer;
+  });
+  LeakReport report = mine.trial->run(step);
   require(mine.saw_embedding, "measure_leaks: the step looked no ids up in the embedding \"",
           model.embedding, "\". Name the token table, and run this model on the calling thread.");
   require(mine.saw_hidden, "measure_leaks: the step computed no final hidden state with \"",
           model.final_hidden, "\". Name the final norm or the head.");
-  return mine.taps->recorder().finish({{"libtorch", detail::libtorch_version()}});
+  return report;
 }
 
 }  // namespace xray

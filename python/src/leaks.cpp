@@ -12,22 +12,11 @@ namespace xray::python {
 namespace {
 
 using namespace detail;
-
-/// A GatedPass whose arrivals are pairs.
-using Pass =
-    std::function<std::vector<std::pair<int, std::vector<double>>>(const std::vector<double>&)>;
-
-void backward(LeakRecorder& recorder, std::optional<int> forward, const std::vector<double>& signal,
-              const Pass& pass) {
-  recorder.backward(forward.value_or(kNobody), signal, [&](const std::vector<double>& gate) {
-    std::vector<Arrival> arrivals;
-    for (auto& [reached, norms] : pass(gate)) arrivals.push_back({reached, std::move(norms)});
-    return arrivals;
-  });
-}
+using namespace nb::literals;
 
 void bind_recorder(nb::module_& module) {
   module.attr("HIDDEN_SCORE") = kHiddenScore;
+  module.attr("NOBODY") = kNobody;
   nb::class_<LeakRequest>(module, "LeakRequest")
       .def(nb::init<>())
       .def(nb::init<const LeakRequest&>())
@@ -53,43 +42,51 @@ void bind_recorder(nb::module_& module) {
       .def_rw("cache", &Marks::cache)
       .def_rw("attention", &Marks::attention)
       .def_rw("stateful", &Marks::stateful);
+  nb::class_<Arrival>(module, "Arrival").def(nb::init<int, std::vector<double>>());
   nb::class_<LeakRecorder>(module, "LeakRecorder")
-      .def(nb::init<std::string_view, LeakRequest>())
+      .def(nb::init<std::string_view, LeakRequest>(), "operation"_a, "request"_a)
       .def_prop_ro("sequences", [](const LeakRecorder& self) { return self.batch().sequences(); })
       .def_prop_ro("vocab", [](const LeakRecorder& self) { return self.batch().vocab(); })
-      .def("embedded", &LeakRecorder::embedded)
-      .def("mark", &LeakRecorder::mark)
-      .def("backward", &backward, nb::arg("forward").none(), nb::arg("signal"), nb::arg("send"))
+      .def("embedded", &LeakRecorder::embedded, "ids"_a, "length"_a)
+      .def("mark", &LeakRecorder::mark, "forward"_a, "marks"_a)
+      .def("backward", &LeakRecorder::backward, "forward"_a, "signal"_a, "send"_a)
       .def("note", &LeakRecorder::note)
       .def("add_blind_spot", &LeakRecorder::add_blind_spot)
       .def("replace_kernel", &LeakRecorder::replace_kernel)
-      .def("finish", &LeakRecorder::finish);
+      .def("finish", &LeakRecorder::finish, "versions"_a);
 }
 
+/// token_xray.LeakReport derives from this class, so users read these docstrings.
 void bind_report(nb::module_& module) {
   nb::class_<LeakReport>(module, "LeakReport")
-      .def_prop_ro("lengths", &LeakReport::lengths)
-      .def_prop_ro("matrix", &LeakReport::matrix)
-      .def_prop_ro("future", &LeakReport::future)
-      .def_prop_ro("padding", &LeakReport::padding)
-      .def_prop_ro("max_leak", &LeakReport::max_leak)
-      .def_prop_ro("reach", &LeakReport::reach)
-      .def_prop_ro("token_map", &LeakReport::token_map)
-      .def_prop_ro("unrestarted_positions", &LeakReport::unrestarted_positions)
-      .def_prop_ro("passes", &LeakReport::passes)
+      .def(nb::init<const LeakReport&>())
+      .def_prop_ro("lengths", &LeakReport::lengths, "Tokens in each sequence of the step.")
+      .def_prop_ro("matrix", &LeakReport::matrix,
+                   "[i][j]: from sequence i's loss into sequence j, declared or not.")
+      .def_prop_ro("future", &LeakReport::future, "From each loss into its own later tokens.")
+      .def_prop_ro("padding", &LeakReport::padding, "From each sequence's loss into padding.")
+      .def_prop_ro("max_leak", &LeakReport::max_leak, "The largest leak that was not declared.")
+      .def_prop_ro("reach", &LeakReport::reach,
+                   "The most tokens before its own start that a loss reaches, undeclared.")
+      .def_prop_ro("token_map", &LeakReport::token_map,
+                   "[t][u]: from the loss at token t into token u. Empty unless asked for.")
+      .def_prop_ro("unrestarted_positions", &LeakReport::unrestarted_positions,
+                   "The packed sequences whose position ids go on from the sequence before.")
+      .def_prop_ro("passes", &LeakReport::passes,
+                   "The most extra backward passes through any one forward pass.")
       .def_prop_ro("notes", [](const LeakReport& report) { return report.reading().notes; })
-      .def("table", &LeakReport::table)
-      .def("to_json", &LeakReport::to_json)
-      .def_static("from_json", &LeakReport::from_json)
-      .def("save", &LeakReport::save)
-      .def_static("load", &LeakReport::load)
-      .def("__str__", [](const LeakReport& report) { return text(report); });
-  module.def("check_no_leak", &check_no_leak);
+      .def("check_no_leak", &check_no_leak, "The verdict, with its causes and blind spots.")
+      .def("table", &LeakReport::table, "The matrix as text, or the sequences that leak most.")
+      .def("to_json", &LeakReport::to_json, "Versioned JSON, the same as in C++.")
+      .def_static("from_json", &LeakReport::from_json, "json"_a)
+      .def("save", &LeakReport::save, "path"_a, "Writes the JSON whole or not at all.")
+      .def_static("load", &LeakReport::load, "path"_a)
+      .def("__repr__", [](const LeakReport& report) { return text(report); });
   nb::class_<LeakExpectation>(module, "LeakExpectation")
       .def(nb::init<std::string, std::optional<std::vector<std::pair<int, int>>>,
                     std::optional<int>>(),
-           nb::arg("cause") = "", nb::arg("cells") = nb::none(), nb::arg("reach") = nb::none());
-  module.def("leak_panel", &leak_panel, nb::arg("report"), nb::arg("expected") = nb::none());
+           "cause"_a = "", "cells"_a = nb::none(), "reach"_a = nb::none());
+  module.def("leak_panel", &leak_panel, "report"_a, "expected"_a = nb::none());
 }
 
 const Binder binder(50, [](nb::module_& module) {

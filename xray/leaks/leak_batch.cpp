@@ -8,7 +8,8 @@
 namespace xray::detail {
 namespace {
 
-/// The user's loss costs tokens · vocabulary, so a large batch shares about this many ids.
+/// The time of the user's loss grows with the vocabulary, so a large batch repeats about this many
+/// tracer ids.
 constexpr int kIdBudget = 1024;
 constexpr int kIdsPerSequence = 4;
 /// Left free at the top of the vocabulary, where some collators put their padding.
@@ -67,10 +68,10 @@ void LeakBatch::assign_ids(std::string_view operation) {
     if (room < tokens()) each = std::min(each, room / count);
   }
 
-  homes_.resize(request_.reserved);
+  origins_.resize(request_.reserved);
   given_.resize(request_.reserved);
   for (int i = 0; i < count; ++i) {
-    const int64_t first = std::ssize(homes_);
+    const int64_t first = std::ssize(origins_);
     std::vector<int64_t>& ids = sequences_.emplace_back();
     int64_t tracers = 0;
     for (int index = 0; index < request_.lengths[i]; ++index) {
@@ -79,7 +80,7 @@ void LeakBatch::assign_ids(std::string_view operation) {
       if (id == kTracer) {
         // The first id is used once if there are others, so that it marks the start.
         id = first + (tracers == 0 || each == 1 ? 0 : 1 + (tracers - 1) % (each - 1));
-        if (id == std::ssize(homes_)) homes_.push_back({i, index});
+        if (id == std::ssize(origins_)) origins_.push_back({i, index});
         ++tracers;
       } else {
         given_.at(id) = true;
@@ -87,7 +88,7 @@ void LeakBatch::assign_ids(std::string_view operation) {
       ids.push_back(id);
     }
   }
-  vocab_ = static_cast<int>(homes_.size()) + kSpareIds;
+  vocab_ = static_cast<int>(origins_.size()) + kSpareIds;
 }
 
 bool LeakBatch::may_attend(int reader, int source) const {
@@ -96,7 +97,7 @@ bool LeakBatch::may_attend(int reader, int source) const {
 }
 
 int LeakBatch::sequence_of(int64_t id) const {
-  return id >= 0 && id < std::ssize(homes_) ? homes_[id].sequence : kNobody;
+  return id >= 0 && id < std::ssize(origins_) ? origins_[id].sequence : kNobody;
 }
 
 bool LeakBatch::is_special(const Rows& rows, int place) const {
@@ -115,8 +116,8 @@ bool LeakBatch::opens(const Rows& rows, int place) const {
 }
 
 void LeakBatch::claim_given(Rows& rows, int place, int step) const {
-  const Home& home = homes_[rows.ids[place]];
-  const std::vector<int64_t>& ids = sequences_[home.sequence];
+  const Origin& origin = origins_[rows.ids[place]];
+  const std::vector<int64_t>& ids = sequences_[origin.sequence];
   const int row = place - place % rows.length;
   const auto is_given = [&](int at) {
     return at >= row && at < row + rows.length && is_special(rows, at) && rows.ids[at] >= 0 &&
@@ -126,16 +127,16 @@ void LeakBatch::claim_given(Rows& rows, int place, int step) const {
   while (is_given(end)) end += step;
   if (end == place + step) return;
 
-  // Inside a sequence, or where a row cuts one, the whole run is its own.
+  // Special tokens inside a sequence, or where the end of a row splits it, all belong to it.
   const bool inside = end < row ? !opens(rows, place)
                                 : end < row + rows.length && !opens(rows, std::max(place, end)) &&
-                                      sequence_of(rows.ids[end]) == home.sequence;
-  // At its ends, only as many as it has there: the rest is a neighbour's, or padding.
+                                      sequence_of(rows.ids[end]) == origin.sequence;
+  // At either end it takes only as many as it was given. The rest are a neighbour's, or padding.
   const auto is_tracer = [&](int64_t id) { return sequence_of(id) != kNobody; };
   const auto own = step > 0 ? std::find_if(ids.rbegin(), ids.rend(), is_tracer) - ids.rbegin()
                             : std::ranges::find_if(ids, is_tracer) - ids.begin();
   for (int at = place + step; at != end && (inside || std::abs(at - place) <= own); at += step) {
-    rows.owner[at] = home.sequence;
+    rows.owner[at] = origin.sequence;
   }
 }
 
@@ -149,7 +150,7 @@ void LeakBatch::assign_owners(Rows& rows) const {
     claim_given(rows, place, -1);
     claim_given(rows, place, 1);
     if (!opens(rows, place)) continue;
-    starts.push_back(place - std::min(homes_[rows.ids[place]].index, place % rows.length));
+    starts.push_back(place - std::min(origins_[rows.ids[place]].index, place % rows.length));
   }
 
   const auto is_added = [&](int at) { return rows.owner[at] == kNobody && is_special(rows, at); };
@@ -184,7 +185,7 @@ int LeakBatch::token_at(const Rows& rows, int place) const {
   for (const int step : {-1, 1}) {
     for (int at = place; at >= 0 && at < rows.size() && rows.owner[at] == sequence; at += step) {
       if (sequence_of(rows.ids[at]) == kNobody) continue;
-      const int index = homes_[rows.ids[at]].index + place - at;
+      const int index = origins_[rows.ids[at]].index + place - at;
       const bool given = index >= 0 && index < std::ssize(ids) && ids[index] == rows.ids[place];
       return given ? token_starts_[sequence] + index : kNobody;
     }

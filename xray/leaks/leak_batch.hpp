@@ -13,11 +13,12 @@ inline constexpr int kMaxLeakSequences = 4096;
 inline constexpr int kMaxMappedTokens = 1024;
 /// Up to this many tokens, each has an id of its own and is tested against its future.
 inline constexpr int kSmallLeakBatch = 256;
+/// Stands for no sequence, token or forward pass.
 inline constexpr int kNobody = -1;
 /// A floating mask hides a key by adding less than this to its score.
 inline constexpr double kHiddenScore = -1000;
 
-/// See xray::LeakOptions for the fields without a comment.
+/// What to check. The fields without a comment are those of xray::LeakOptions.
 struct LeakRequest {
   std::vector<int64_t> lengths;
   bool documents_attend = false;
@@ -27,19 +28,19 @@ struct LeakRequest {
   bool ends_with_eos = false;
   int64_t bos_id = kBosId;
   int64_t eos_id = kEosId;
+  /// The size of a vocabulary that cannot grow, or 0.
+  int64_t fixed_vocab = 0;
   /// Ids below this are left to the user.
   int reserved = kReservedIds;
   /// As in Layout: per token, kTracer or the reserved id that must stand there. Empty: all tracers.
   std::vector<int32_t> slots{};
-  /// The size of a vocabulary that cannot grow, or 0.
-  int64_t fixed_vocab = 0;
   /// The step closes each sequence with eos_id. It matters only where that is the pad id.
   bool adds_eos = false;
   int64_t pad_id = kPadId;
 };
 
-/// What a forward pass was told about its rows. A vector is empty if the model got no such input,
-/// and otherwise has one value per place, row after row.
+/// The inputs that mark padding and the starts of documents for a forward pass. A vector is empty
+/// if the model got no such input, and otherwise has one value per place, row after row.
 struct Marks {
   /// False for a model whose inputs cannot be observed.
   bool seen = false;
@@ -48,15 +49,15 @@ struct Marks {
   /// From a mask of queries by keys: the first column that each query may see.
   std::vector<int64_t> first_key;
   std::vector<int64_t> positions;
-  /// Not per place: where each document starts.
+  /// The place at which each document starts; this one has a value per document.
   std::vector<int64_t> cumulative_lengths;
-  bool cache = false;
+  bool cache = false;  ///< Whether a key-value cache was in use.
   /// The kinds of layer that mix tokens. `stateful` is a convolution or a recurrence.
   bool attention = true;
   bool stateful = false;
 };
 
-/// The input of one forward pass. A place is row · length + column.
+/// The input of one forward pass. A place is an index into `ids`: row · length + column.
 struct Rows {
   int length = 0;
   std::vector<int64_t> ids;
@@ -69,7 +70,7 @@ struct Rows {
   int size() const { return static_cast<int>(ids.size()); }
 };
 
-/// Each sequence has a few ids that no other has.
+/// Gives each sequence a few tracer ids that no other has.
 class LeakBatch {
  public:
   /// Checks the request, naming `operation` in any error.
@@ -103,19 +104,20 @@ class LeakBatch {
   bool is_special(const Rows& rows, int place) const;
   /// Whether a sequence's first tracer id stands at this place.
   bool opens(const Rows& rows, int place) const;
-  /// Marks the tokens that were given with the tracer at `place`, in one direction.
+  /// Gives the sequence at `place` its own special tokens next to it: those after it if `step` is
+  /// 1, and those before it if it is -1.
   void claim_given(Rows& rows, int place, int step) const;
 
   LeakRequest request_;
   Sequences sequences_;
   std::vector<int> token_starts_{0};
   std::vector<int> group_;
-  /// Per id: its sequence, and where it first stands in that.
-  struct Home {
+  /// The sequence that a tracer id belongs to, and the index at which it first stands there.
+  struct Origin {
     int sequence = kNobody;
     int index = 0;
   };
-  std::vector<Home> homes_;
+  std::vector<Origin> origins_;
   /// Per reserved id: whether some sequence holds it.
   std::vector<bool> given_;
   int vocab_ = 0;

@@ -21,7 +21,7 @@ LeakEvidence::Fault LeakEvidence::boundary_fault(const Rows& rows, std::span<con
   if (!marks.seen) return Fault::unseen_marks;
   const int start = in_row.front();
   const int column = start % rows.length;
-  // A mark that belongs to a neighbour of one token is no misplaced mark of this sequence.
+  // A start that is marked one token away is misplaced, unless a one-token neighbour starts there.
   const auto beside = [&](const auto& starts_at) {
     return (room > 1 && starts_at(start - 1)) || (in_row.size() > 1 && starts_at(start + 1));
   };

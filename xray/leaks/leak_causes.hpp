@@ -10,24 +10,26 @@
 
 namespace xray::detail {
 
+/// Collects the leaks of one check. A `reader` is the sequence whose loss sent the gradient.
 class LeakEvidence {
  public:
   /// The loss of `reader` reached another sequence at `place`. `in_row` is the reader's own places
   /// in that row.
   void note_crossing(const Rows& rows, int reader, std::span<const int> in_row, int place);
+  /// The loss of `reader` reached `source` in an earlier forward pass.
   void note_carried(int reader, int source);
   void note_padding(const Rows& rows, int place, int reader);
-  /// A loss reached `ahead` later tokens, of the `room` that there were.
+  /// A loss reached `ahead` of the `room` tokens that follow it in its sequence.
   void note_future(int reader, int ahead, int room);
 
-  /// The likeliest first.
+  /// The likeliest cause comes first.
   std::vector<Cause> causes() const;
-  /// Whether every leak is one that a kernel which reads the marks by itself would not have.
+  /// Whether all these leaks could vanish under a kernel that reads the boundaries by itself.
   bool depends_on_kernel() const;
   int reach() const { return back_.reached; }
 
  private:
-  /// In the order in which they are named.
+  /// causes() lists them in this order.
   enum class Fault {
     future,
     across_rows,
@@ -51,6 +53,7 @@ class LeakEvidence {
     int reader;
     int64_t source;
   };
+  /// How many tokens a leak reached, of those that lay in its direction.
   struct Extent {
     int reached = 0;
     int room = 0;
@@ -63,13 +66,13 @@ class LeakEvidence {
   std::map<Fault, Example> faults_;
   Extent back_;
   Extent ahead_;
-  /// The boundary that was looked at last, since a sequence's hits come together.
+  /// The start of the last reader. Its leaks are reported in a row, and it is examined only once.
   std::pair<const Rows*, int> examined_{};
 };
 
 namespace leak_cause {
 
-// Reasons for no reading, besides those of troubles.hpp.
+// Reasons for no reading that only a leak check has.
 Cause no_signal();
 Cause one_sender(int sequence);
 Cause cut_off(int sequence);

@@ -13,10 +13,10 @@ using Matrix = std::vector<std::vector<double>>;
 
 struct LeakReading {
   std::vector<int> lengths;
-  /// If not, `causes` says why, and the sizes are NaN.
+  /// False for no reading. Then `causes` says why, and the sizes are NaN.
   bool read = false;
   Matrix matrix;  ///< [B, B]
-  /// Per row of the matrix, in order: the columns that hold only what the user declared.
+  /// Per row of the matrix: the sorted columns whose gradient the user declared as intended.
   std::vector<std::vector<int>> declared;
   std::vector<double> future;   ///< [B]
   std::vector<double> padding;  ///< [B]
@@ -31,16 +31,6 @@ struct LeakReading {
 };
 
 LeakReading no_leak_reading(std::vector<int> lengths, std::vector<Cause> causes);
-
-bool is_declared(const LeakReading& reading, int reader, int source);
-
-/// A row of the matrix without its diagonal and what was declared.
-struct RowOfLeaks {
-  int sources = 0;
-  double largest = 0;
-  int largest_source = -1;
-};
-RowOfLeaks row_of_leaks(const LeakReading& reading, int reader);
 
 /// The measurement in a few words.
 std::string leak_summary(const LeakReport& report);

@@ -26,20 +26,20 @@ void LeakRecorder::mark(int forward, Marks marks) {
 }
 
 void LeakRecorder::backward(int forward, const std::vector<double>& signal, const GatedPass& pass) {
-  if (spoiled_) return;
+  if (no_reading_) return;
   if (forward == kNobody || signal.size() != forwards_.at(forward).ids.size()) {
-    spoiled_ = leak_cause::untraced();
+    no_reading_ = leak_cause::untraced();
     return;
   }
-  inspect(forwards_[forward]);
+  note_layout(forwards_[forward]);
   try {
     search_leaks(batch_, forwards_, forward, signal, pass, tally_);
-  } catch (const Spoiled& spoiled) {
-    spoiled_ = spoiled.cause;
+  } catch (const NoReading& thrown) {
+    no_reading_ = thrown.cause;
   }
 }
 
-void LeakRecorder::inspect(const Rows& rows) {
+void LeakRecorder::note_layout(const Rows& rows) {
   if (rows.inferred_bos != kNobody) inferred_bos_.insert(rows.inferred_bos);
   const Marks& marks = rows.marks;
   for (int row = 0; row < rows.size(); row += rows.length) {
@@ -87,40 +87,42 @@ std::vector<std::string> LeakRecorder::blind_spots() const {
   return spots;
 }
 
-LeakReport LeakRecorder::finish(const std::map<std::string, std::string>& versions) const {
-  const int count = batch_.size();
-  auto reading = std::make_shared<LeakReading>();
-  for (const auto& ids : batch_.sequences()) {
-    reading->lengths.push_back(static_cast<int>(ids.size()));
-  }
-  reading->causes = tally_.evidence.causes();
-
-  std::optional<Cause> trouble = spoiled_;
+std::optional<Cause> LeakRecorder::why_no_reading() const {
+  if (no_reading_) return no_reading_;
+  const std::vector<Cause> causes = tally_.evidence.causes();
   const auto sent = [](double own) { return own > 0; };
   const auto senders = std::ranges::count_if(tally_.own, sent);
-  if (!trouble && senders == 0) trouble = leak_cause::no_signal();
-  if (!trouble && senders == 1 && batch_.checks_across() && reading->causes.empty()) {
+  if (senders == 0) return leak_cause::no_signal();
+  if (senders == 1 && batch_.checks_across() && causes.empty()) {
     const auto sender = std::ranges::find_if(tally_.own, sent) - tally_.own.begin();
-    trouble = leak_cause::one_sender(static_cast<int>(sender));
+    return leak_cause::one_sender(static_cast<int>(sender));
   }
-  if (!trouble && !replaced_kernel_.empty() && tally_.evidence.depends_on_kernel()) {
-    trouble = leak_cause::kernel_replaced(replaced_kernel_, reading->causes.front());
+  if (!replaced_kernel_.empty() && tally_.evidence.depends_on_kernel()) {
+    return leak_cause::kernel_replaced(replaced_kernel_, causes.front());
   }
-  if (trouble) {
-    *reading = no_leak_reading(reading->lengths, {*trouble});
-    reading->notes = notes_;
-    reading->versions = versions;
-    return LeakReport(reading);
-  }
+  return std::nullopt;
+}
+
+LeakReport LeakRecorder::finish(const std::map<std::string, std::string>& versions) const {
+  const int count = batch_.size();
+  std::vector<int> lengths(count);
+  std::ranges::transform(batch_.sequences(), lengths.begin(), std::ranges::ssize);
+  const std::optional<Cause> unread = why_no_reading();
+  const auto reading = std::make_shared<LeakReading>(unread ? no_leak_reading(lengths, {*unread})
+                                                            : LeakReading{lengths});
+  reading->notes = notes_;
+  reading->versions = versions;
+  if (unread) return LeakReport(reading);
 
   const auto relative = [](double sum, double own) {
     return own > 0 ? std::sqrt(sum) / std::sqrt(own) : 0;
   };
   reading->read = true;
+  reading->causes = tally_.evidence.causes();
   reading->matrix.assign(count, std::vector<double>(count));
   reading->declared.resize(count);
   for (int i = 0; i < count; ++i) {
-    reading->matrix[i][i] = sent(tally_.own[i]) ? 1 : 0;
+    reading->matrix[i][i] = tally_.own[i] > 0 ? 1 : 0;
     for (const auto& [j, cell] : tally_.others[i]) {
       reading->matrix[i][j] = relative(cell.sum, tally_.own[i]);
       if (cell.declared) reading->declared[i].push_back(j);
@@ -138,8 +140,6 @@ LeakReport LeakRecorder::finish(const std::map<std::string, std::string>& versio
     reading->passes = std::max(reading->passes, passes);
   }
   if (reading->causes.empty()) reading->blind_spots = blind_spots();
-  reading->notes = notes_;
-  reading->versions = versions;
   return LeakReport(reading);
 }
 

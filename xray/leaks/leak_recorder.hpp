@@ -1,6 +1,6 @@
-// One leak check of one run of a step. A front end reports each forward pass, and each signal that
-// the user's backward pass brings to a final hidden state. The step runs only once, so it may
-// shuffle, accumulate or update as it likes.
+// One leak check. The C++ or Python front end reports each forward pass, and the gradient that
+// each of the user's backward passes brings to a final hidden state. The step runs only once, so
+// it may shuffle, accumulate or update as it likes.
 #pragma once
 
 #include <deque>
@@ -23,14 +23,14 @@ class LeakRecorder {
 
   /// The model embedded these rows of `length` ids. Returns the number of this forward pass.
   int embedded(std::vector<int64_t> ids, int length);
-  /// What else that pass was given. Marks of another size than the ids are left out.
+  /// Adds the masks and positions of that pass. Any of another size than the ids are ignored.
   void mark(int forward, Marks marks);
 
   /// `signal` has the norm of the gradient at each place of that pass's final hidden state.
   /// `forward` is kNobody for a hidden state that belongs to no embedded ids.
   void backward(int forward, const std::vector<double>& signal, const GatedPass& pass);
 
-  /// Something about the measurement that limits what it shows.
+  /// Adds a remark on how the measurement was made.
   void note(std::string note) { notes_.push_back(std::move(note)); }
   /// A fault that this measurement cannot show, whatever the step does.
   void add_blind_spot(std::string spot) { blind_spots_.push_back(std::move(spot)); }
@@ -41,13 +41,15 @@ class LeakRecorder {
   LeakReport finish(const std::map<std::string, std::string>& versions = {}) const;
 
  private:
-  void inspect(const Rows& rows);
+  /// Records whether the rows are packed or padded, and where their position ids do not restart.
+  void note_layout(const Rows& rows);
+  std::optional<Cause> why_no_reading() const;
   std::vector<std::string> blind_spots() const;
 
   LeakBatch batch_;
   std::deque<Rows> forwards_;
   LeakTally tally_;
-  std::optional<Cause> spoiled_;
+  std::optional<Cause> no_reading_;
   std::vector<std::string> notes_;
   std::vector<std::string> blind_spots_;
   std::string replaced_kernel_;

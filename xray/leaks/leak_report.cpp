@@ -22,6 +22,28 @@ std::string columns(const Cells&... cells) {
   return (text(std::setw(kColumn), cells) + ...);
 }
 
+bool is_declared(const LeakReading& reading, int reader, int source) {
+  return std::ranges::binary_search(reading.declared[reader], source);
+}
+
+/// A row of the matrix without its diagonal and what was declared.
+struct RowOfLeaks {
+  int sources = 0;
+  double largest = 0;
+  int largest_source = -1;
+};
+
+RowOfLeaks row_of_leaks(const LeakReading& reading, int reader) {
+  RowOfLeaks row;
+  for (int source = 0; source < std::ssize(reading.lengths); ++source) {
+    const double size = reading.matrix[reader][source];
+    if (size == 0 || source == reader || is_declared(reading, reader, source)) continue;
+    ++row.sources;
+    if (size > row.largest) row = {row.sources, size, source};
+  }
+  return row;
+}
+
 std::string whole_matrix(const LeakReading& reading) {
   const int count = static_cast<int>(reading.lengths.size());
   std::string out = columns("loss of");
@@ -111,21 +133,6 @@ LeakReading no_leak_reading(std::vector<int> lengths, std::vector<Cause> causes)
   reading.future = reading.padding = unknown;
   reading.causes = std::move(causes);
   return reading;
-}
-
-bool is_declared(const LeakReading& reading, int reader, int source) {
-  return std::ranges::binary_search(reading.declared[reader], source);
-}
-
-RowOfLeaks row_of_leaks(const LeakReading& reading, int reader) {
-  RowOfLeaks row;
-  for (int source = 0; source < std::ssize(reading.lengths); ++source) {
-    const double size = reading.matrix[reader][source];
-    if (size == 0 || source == reader || is_declared(reading, reader, source)) continue;
-    ++row.sources;
-    if (size > row.largest) row = {row.sources, size, source};
-  }
-  return row;
 }
 
 std::string leak_summary(const LeakReport& report) {

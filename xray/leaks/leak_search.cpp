@@ -10,7 +10,8 @@
 namespace xray::detail {
 namespace {
 
-/// In a large batch, the cuts get what the screening leaves of kPassBudget passes.
+/// A large batch gets about this many backward passes. The first ones find which sequences leak at
+/// all. The remaining ones, at least kFewestCuts, test for leaks from future tokens.
 constexpr int kPassBudget = 12;
 constexpr int kFewestCuts = 4;
 
@@ -22,8 +23,9 @@ struct Hit {
   double square;
 };
 
-/// A sequence's places in one lane. A lane is a row if rows are known not to touch, so that one
-/// pass serves a piece of each; otherwise all rows make one lane.
+/// The places of one sequence in one lane. Lanes are parts of the batch between which no gradient
+/// passes, so one backward pass can test a piece of each. Every row is a lane once rows are shown
+/// to be independent; until then the whole batch is one.
 struct Piece {
   int sequence = kNobody;
   int lane = 0;
@@ -31,14 +33,15 @@ struct Piece {
   bool reaches_others = false;
 };
 
+/// Pieces that are tested in the same backward passes.
 using Round = std::vector<Piece*>;
 
 int passes_for(const std::vector<uint32_t>& codes) {
   return codes.empty() ? 0 : static_cast<int>(std::bit_width(codes.back()));
 }
 
-/// At most `count` of the candidates: the first, and others at an odd stride from a start that
-/// differs by sequence, so that no block size hides between them.
+/// Picks at most `count` candidates: the first, and others at an odd stride from a start that
+/// differs by sequence. An even stride could hit only the ends of blocks, and miss a leak in them.
 std::vector<int> spread(const std::vector<int>& candidates, int count, int sequence) {
   const int size = static_cast<int>(candidates.size());
   if (size <= count) return candidates;
@@ -66,7 +69,7 @@ class Search {
 
   void run() {
     for (int place = 0; place < rows_.size(); ++place) {
-      if (!std::isfinite(signal_[place])) throw Spoiled{reading_cause::not_finite()};
+      if (!std::isfinite(signal_[place])) throw NoReading{reading_cause::not_finite()};
       if (!sends(place)) continue;
       double& largest = largest_[rows_.owner[place]];
       if (largest == 0) senders_.push_back(rows_.owner[place]);
@@ -79,7 +82,7 @@ class Search {
     std::vector<Piece> pieces = make_pieces();
     if (!clean) measure(pieces);
     for (const int sequence : senders_) {
-      if (own_[sequence] == 0) throw Spoiled{leak_cause::cut_off(sequence)};
+      if (own_[sequence] == 0) throw NoReading{leak_cause::cut_off(sequence)};
       tally_.own[sequence] += own_[sequence];
     }
 
@@ -96,7 +99,7 @@ class Search {
   bool sends(int place) const { return rows_.owner[place] != kNobody && signal_[place] > 0; }
   int lane_of(int place) const { return lanes_are_rows_ ? place / rows_.length : 0; }
 
-  /// Each sequence's signal is scaled to about 1, exactly, so that half precision keeps its leaks.
+  /// A power of two that brings a sequence's signal near 1, so that small leaks do not underflow.
   double scale(int sequence) const { return std::ldexp(1.0, -std::ilogb(largest_[sequence])); }
   double unscaled(const Hit& hit, int reader) const {
     return hit.square / scale(reader) / scale(reader);
@@ -115,15 +118,15 @@ class Search {
       require(arrival.norms.size() == rows.owner.size(), "a gated pass must give one norm per id");
       for (int place = 0; place < rows.size(); ++place) {
         const double norm = arrival.norms[place];
-        if (!std::isfinite(norm)) throw Spoiled{reading_cause::not_finite()};
+        if (!std::isfinite(norm)) throw NoReading{reading_cause::not_finite()};
         if (norm > 0) hits.push_back({arrival.forward, place, rows.owner[place], norm * norm});
       }
     }
     return hits;
   }
 
-  /// Gates sets of sequences and watches the rest. Returns whether nothing arrived there, and
-  /// otherwise marks each sequence that could have sent it.
+  /// Sends the signal of several sequences at a time. Returns true if it never arrived outside
+  /// them, and otherwise marks as a suspect each sequence that could have sent it.
   bool screen() {
     const std::vector<uint32_t> codes = separating_codes(senders_.size());
     screenings_ = passes_for(codes);
@@ -150,12 +153,12 @@ class Search {
         if (sequence != target && (telling & ~bits) == 0) suspect_[sequence] = true;
       }
     }
-    // Leaks that cancel in some pass would leave no suspect. Then all are.
+    // Leaks that cancel in some pass can clear every sequence. Then suspect all of them.
     if (!reached_in.empty() && std::ranges::count(suspect_, true) == 0) suspect_.flip();
     return reached_in.empty();
   }
 
-  /// The same test for rows in place of sequences.
+  /// Whether no gradient passes between rows, tested as screen() tests sequences.
   bool rows_are_apart() {
     const std::vector<uint32_t> codes = separating_codes(rows_.size() / rows_.length);
     if (codes.size() == 1) return false;
@@ -181,7 +184,7 @@ class Search {
     return pieces;
   }
 
-  /// The first round has every piece that need not be alone; each other at most one per lane.
+  /// The pieces that need not be `alone` share the first round. Later rounds have one per lane.
   static std::vector<Round> make_rounds(std::vector<Piece>& pieces,
                                         const std::function<bool(const Piece&)>& alone) {
     std::vector<Round> rounds(1);
@@ -194,7 +197,7 @@ class Search {
     return rounds;
   }
 
-  /// The exact rows of the matrix for the suspects.
+  /// Sends each suspect's signal alone in its lane, which gives its exact row of the matrix.
   void measure(std::vector<Piece>& pieces) {
     std::ranges::fill(own_, 0);
     const auto rounds =
@@ -202,7 +205,7 @@ class Search {
     if (!rounds.front().empty()) {
       for (const Hit& hit : send([&](int place) { return !suspect_[rows_.owner[place]]; })) {
         if (hit.owner == kNobody || suspect_[hit.owner] || largest_[hit.owner] == 0) {
-          throw Spoiled{leak_cause::unsteady()};
+          throw NoReading{leak_cause::unsteady()};
         }
         own_[hit.owner] += unscaled(hit, hit.owner);
       }
@@ -216,7 +219,7 @@ class Search {
       };
       for (const Hit& hit : send(open)) {
         Piece* reader = reader_in[hit.forward == forward_ ? lane_of(hit.place) : 0];
-        if (reader == nullptr) throw Spoiled{leak_cause::unsteady()};
+        if (reader == nullptr) throw NoReading{leak_cause::unsteady()};
         account(*reader, hit);
       }
     }
@@ -252,8 +255,9 @@ class Search {
             std::ranges::lower_bound(piece.places, (row + 1) * rows_.length)};
   }
 
-  /// A cut gates a piece up to one of its tokens, and watches the tokens after that. The past is
-  /// rightly reached, so cuts of one piece cannot share a pass as sets of sequences do.
+  /// Tests for leaks from the future, at up to `count` cuts in each piece: sends the signal of the
+  /// tokens up to the cut, and sees whether any arrives after it. Earlier tokens are rightly
+  /// reached, so each cut of a piece needs a pass of its own.
   void cut(const Round& round, int count) {
     std::vector<std::vector<int>> cuts;
     std::vector<int> piece_at(rows_.size(), kNobody);
@@ -300,7 +304,7 @@ class Search {
     }
   }
 
-  /// One token of each lane per pass.
+  /// Fills the token map. Each pass sends the signal of one token in each lane.
   void map_tokens() {
     std::vector<std::vector<int>> lanes(lane_of(rows_.size() - 1) + 1);
     size_t passes = 0;

@@ -1,6 +1,6 @@
-// Finds leaks with gated backward passes. The signal is the gradient that the user's loss sends to
-// the final hidden state. A pass lets it through at some places only, and sees where it arrives
-// among the embedded ids.
+// Finds leaks with extra backward passes. "The signal" is the gradient that the user's loss sends
+// to the final hidden state. A gated pass sets the signal to zero at all but some places, sends it
+// back through the model, and records which embedded tokens it reaches.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +25,7 @@ struct Arrival {
 /// Multiplies the signal by one factor per place, and sends it back through the model.
 using GatedPass = std::function<std::vector<Arrival>(const std::vector<double>& gate)>;
 
-/// What the searches of one step add up to. The sums are of squared norms.
+/// The totals over all backward passes of one step. Each sum is of squared gradient norms.
 struct LeakTally {
   explicit LeakTally(const LeakBatch& batch);
 
@@ -33,29 +33,30 @@ struct LeakTally {
     double sum = 0;
     bool declared = true;
   };
-  /// Per sequence.
+  /// Per sequence: what its loss sent to its own tokens, to each other sequence and to padding.
   std::vector<double> own;
   std::vector<std::map<int, Cell>> others;
   std::vector<double> padding;
-  /// Per sequence, the largest ratio of norms over its cuts.
+  /// Per sequence: the largest ratio of the norm after a cut to the norm before it.
   std::vector<double> future;
   Matrix token_map;
-  /// Per forward pass.
+  /// How many gated passes went through each forward pass.
   std::map<int, int> passes;
   bool cut_everywhere = true;
   LeakEvidence evidence;
 };
 
 /// Thrown by search_leaks when there can be no reading.
-struct Spoiled {
+struct NoReading {
   Cause cause;
 };
 
-/// One bit mask per item, for as few passes as can be, such that for any two items some pass has
-/// the first and not the second: equally many bits, half of them set (Sperner's theorem).
+/// One bit mask per item, in which bit k says whether pass k includes the item. For any two items,
+/// some pass includes the first and not the second. Masks with half of their bits set need the
+/// fewest passes (Sperner's theorem).
 std::vector<uint32_t> separating_codes(size_t items);
 
-/// Follows one signal, given by its norm at each place of `forwards[forward]`.
+/// Adds the leaks of one signal to `tally`. `signal` has a norm per place of `forwards[forward]`.
 void search_leaks(const LeakBatch& batch, const std::deque<Rows>& forwards, int forward,
                   std::span<const double> signal, const GatedPass& pass, LeakTally& tally);
 

@@ -15,7 +15,7 @@ namespace xray {
 struct LeakOptions {
   /// Every sequence is meant to see those that stand before it in its row.
   bool documents_attend = false;
-  /// The same, but only among the sequences of each group.
+  /// Like documents_attend, but only among the sequences of each group.
   std::vector<std::vector<int64_t>> attending_groups{};
   /// Also measures LeakReport::token_map(), for at most 1,024 tokens.
   bool token_map = false;
@@ -29,7 +29,7 @@ struct LeakOptions {
   int64_t bos_id = kBosId;
   int64_t eos_id = kEosId;
 
-  /// For the probe, as in Options.
+  /// These three apply to the probe only, and mean what they do in Options.
   std::optional<torch::Dtype> dtype{};
   std::optional<torch::Dtype> autocast{};
   torch::Device device = torch::kCPU;
@@ -47,13 +47,13 @@ LeakReport measure_leaks(const Step& step, const Lengths& lengths = default_leng
 /// named_parameters(). A small instance is enough, with weights that are not zero.
 struct OwnModel {
   const torch::nn::Module& module;
-  /// Looks the ids up.
+  /// The token embedding.
   std::string embedding;
   /// Gives [rows, length, ...] after the last layer that mixes tokens: the final norm, or the head.
   std::string final_hidden;
 };
 
-/// The same for a step that runs your own model, on the calling thread.
+/// Checks a step that runs your own model. It must run it on the calling thread.
 LeakReport measure_leaks(const OwnModel& model, const std::function<void(const Sequences&)>& step,
                          const Lengths& lengths = default_lengths(),
                          const LeakOptions& options = {});

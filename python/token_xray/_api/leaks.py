@@ -1,23 +1,22 @@
 """Checks a step or a Trainer for leaks between sequences, from the future and into padding."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 import transformers
 
 from token_xray import _core
-from token_xray._probes.leak_probe import LiveProbe, default_config, live_probe
+from token_xray._probes.leak_probe import LeakProbe, default_config, leak_probe
 from token_xray._results.leak_report import LeakReport
 from token_xray._support.arguments import integers
 from token_xray._support.options import Options, precision
 from token_xray._support.process_state import undisturbed
 from token_xray._trainers.model_copy import base_model, copy_patches
 from token_xray._trainers.replay_arguments import Changes
-from token_xray._trials.leak_trial import LeakTaps
+from token_xray._trials.leak_trial import LeakTrial
 
 _OPERATION = "leaks"
 _ABOUT_LEAKS = ("documents_attend", "attending_groups", "token_map")
@@ -44,13 +43,13 @@ def _request(given: dict[str, Any]) -> _core.LeakRequest:
     return request
 
 
-def _probe(recorder: _core.LeakRecorder, options: Options) -> LiveProbe:
-    """Call it inside `undisturbed()`."""
+def _probe(recorder: _core.LeakRecorder, options: Options) -> LeakProbe:
+    """Builds the probe, and records what it replaces. Call it inside `undisturbed()`."""
     precision(options.stored)
     source = default_config() if options.config is None else base_model(options.config)
     if isinstance(source, str | os.PathLike):
         source = transformers.AutoConfig.from_pretrained(source)
-    probe = live_probe(_OPERATION, source, recorder.vocab, options.seed)
+    probe = leak_probe(_OPERATION, source, recorder.vocab, options.seed)
     probe.model.to(options.device, options.stored)
     if options.autocast is not None:
         autocast = torch.autocast(torch.device(options.device).type, options.autocast)
@@ -59,14 +58,19 @@ def _probe(recorder: _core.LeakRecorder, options: Options) -> LiveProbe:
         recorder.note(f"The probe is a shrunk {type(probe.model).__name__}.")
     kernel = getattr(source, "config", source)._attn_implementation
     if kernel == "flex_attention":
-        # It is given the mask that the plain kernels are given.
+        # Flex attention gets the same mask as the plain kernels, so their leaks are its leaks too.
         recorder.add_blind_spot(f"faults of {kernel}, which a plain kernel replaced")
     elif kernel not in (None, "eager", "sdpa"):
         recorder.replace_kernel(kernel)
     return probe
 
 
-def _of_step(step: Any, lengths: Any, request: _core.LeakRequest, options: Options) -> LeakReport:
+def _of_step(
+    step: Callable[..., object],
+    lengths: Iterable[Any] | None,
+    request: _core.LeakRequest,
+    options: Options,
+) -> LeakReport:
     __tracebackhide__ = True
     given = _core.default_lengths() if lengths is None else lengths
     request.lengths = integers(_OPERATION, "lengths", given)
@@ -75,23 +79,14 @@ def _of_step(step: Any, lengths: Any, request: _core.LeakRequest, options: Optio
         probe = _probe(recorder, options)
         if isinstance(original := base_model(options.config), transformers.PreTrainedModel):
             copy_patches(original, probe.model, changes)
-    for spot in changes.unchecked:
-        recorder.add_blind_spot(spot)
-    return LeakTaps(recorder, probe).run(lambda: step(probe.model, recorder.sequences))
+    trial = LeakTrial(recorder, probe)
+    return trial.run(lambda: step(probe.model, recorder.sequences), changes.unchecked)
 
 
-@dataclass
-class _MirroredBatch:
-    """A leak check's ids, in the place of a batch of tracer ids."""
-
-    recorder: _core.LeakRecorder
-    sequences: list[list[int]]
-    vocab: int
-    targets: list[int]
-
-
-def _mirrored(layout: _core.Layout, declared: _core.LeakRequest, chosen: bool) -> _MirroredBatch:
-    """A layout includes the tokens that the collator adds, and a request does not."""
+def _recorder(
+    layout: _core.Layout, declared: _core.LeakRequest, lengths_given: bool
+) -> _core.LeakRecorder:
+    """For a trainer's rows. A layout has the tokens that the collator adds; a request does not."""
     first, last = int(layout.adds_first), int(layout.adds_last)
     request, slots, kept, start = _core.LeakRequest(declared), layout.slots, [], 0
     for length in layout.lengths:
@@ -104,59 +99,43 @@ def _mirrored(layout: _core.Layout, declared: _core.LeakRequest, chosen: bool) -
     if last:
         request.adds_eos, request.eos_id = True, slots[-1]
     # An update of one sequence can still leak from its future and into padding.
-    request.documents_attend |= len(layout.lengths) == 1 and not chosen
-    recorder = _core.LeakRecorder(_OPERATION, request)
-    return _MirroredBatch(
-        recorder, recorder.sequences, recorder.vocab, [n - 1 for n in layout.lengths]
-    )
+    request.documents_attend |= len(layout.lengths) == 1 and not lengths_given
+    return _core.LeakRecorder(_OPERATION, request)
 
 
-def _require_replayable(trainer: Any, given: dict[str, Any], config: Any) -> None:
-    from token_xray._trainers.replay import WAY_ROUND
+def _of_trainer(
+    trainer: transformers.Trainer,
+    lengths: Iterable[int] | str | None,
+    request: _core.LeakRequest,
+    given: dict[str, Any],
+) -> LeakReport:
+    __tracebackhide__ = True
+    from token_xray._trainers.replay import WAY_ROUND, rebuilt, train_one_update
+    from token_xray._trainers.tracer_rows import RowTemplates, batch_checker
+    from token_xray._trainers.trainer_options import replay_options
 
-    for name in filter(given.__contains__, (*_ABOUT_ROWS, "autocast", "device")):
-        raise TypeError(
-            f"{_OPERATION}: {name} is no option here, because the trainer's own rows and arguments "
-            f"decide it. {WAY_ROUND}"
-        )
     names = [c.__name__ for c in type(trainer).__mro__ if c.__module__.startswith("trl.")]
     if names and names[0] != "SFTTrainer":
         raise TypeError(
             f"{_OPERATION}: of TRL's trainers only SFTTrainer is replayed, not {names[0]}. "
             f"{WAY_ROUND}"
         )
-    model = base_model(trainer.model)
-    if config is None and not isinstance(model, transformers.PreTrainedModel):
-        raise TypeError(
-            f"{_OPERATION}: the trainer's {type(model).__name__} is no transformers model, so it "
-            f"cannot be shrunk. {WAY_ROUND}"
-        )
-
-
-def _of_trainer(
-    trainer: Any, lengths: Any, request: _core.LeakRequest, options: Options
-) -> LeakReport:
-    __tracebackhide__ = True
-    from token_xray._trainers.replay import rebuilt, train_one_update
-    from token_xray._trainers.tracer_rows import Mirroring, batch_checker
-
-    if options.config is None:
-        options = replace(options, config=trainer.model)
-    if trainer.args.world_size > 1:
-        options = replace(options, device=trainer.args.device)
-    changes, chosen = Changes(), lengths is not None and not isinstance(lengths, str)
+    options = replay_options(_OPERATION, trainer, given)
+    changes, lengths_given = Changes(), lengths is not None and not isinstance(lengths, str)
     with undisturbed():
-        mirroring = Mirroring(_OPERATION, trainer, changes)
-        mirror = mirroring.mirror(lengths, options, lambda rows: _mirrored(rows, request, chosen))
-        recorder = mirror.batch.recorder
-        probe = _probe(recorder, options)
-        with rebuilt(_OPERATION, trainer, probe.model, mirror.rows, changes) as copy:
-            joined = "documents that the dataset joined without seq_lengths or position_ids"
-            for spot in (*changes.unchecked, joined):
-                recorder.add_blind_spot(spot)
-            with mirror.special if mirror.special.moved else nullcontext():
-                taps = LeakTaps(recorder, probe)
-                return taps.run(lambda: train_one_update(_OPERATION, copy, batch_checker(mirror)))
+        traced = RowTemplates(_OPERATION, trainer, changes).traced(
+            lengths, options, lambda layout: _recorder(layout, request, lengths_given)
+        )
+        probe = _probe(traced.batch, options)
+        joined = "documents that the dataset joined without seq_lengths or position_ids"
+        with (
+            rebuilt(_OPERATION, trainer, probe.model, traced.rows, changes) as copy,
+            traced.special if traced.special.moved else nullcontext(),
+        ):
+            return LeakTrial(traced.batch, probe).run(
+                lambda: train_one_update(_OPERATION, copy, batch_checker(traced)),
+                [*changes.unchecked, joined],
+            )
 
 
 def leaks(
@@ -178,14 +157,13 @@ def leaks(
     """
     __tracebackhide__ = True
     request = _request(options)
-    about_probe = {name: options[name] for name in _ABOUT_PROBE if name in options}
-    declared = Options.of(_OPERATION, config=config, **about_probe)
+    given = {name: value for name, value in options.items() if name not in _ABOUT_LEAKS}
+    given["config"] = config
     if callable(step):
-        return _of_step(step, lengths, request, declared)
+        return _of_step(step, lengths, request, Options.of(_OPERATION, **given))
     if not isinstance(step, transformers.Trainer):
         raise TypeError(
             f"{_OPERATION}: the first argument must be a function of (model, sequences) or a "
             f"transformers Trainer, but is a {type(step).__name__}."
         )
-    _require_replayable(step, options, config)
-    return _of_trainer(step, lengths, request, declared)
+    return _of_trainer(step, lengths, request, given)

@@ -1,7 +1,6 @@
 """The probe for leaks: a small model with random weights, whose every path carries gradient."""
 
 import re
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 import transformers
 
 from token_xray import _core
-from token_xray._probes.shrink import shrunk_model
+from token_xray._probes.shrink import backbone_among, modules_that_run, shrunk_model
 from token_xray._support.process_state import building
 
 _STATEFUL = re.compile(
@@ -20,7 +19,7 @@ _SLOW_DECAY = -2.0
 
 
 @dataclass
-class LiveProbe:
+class LeakProbe:
     model: Any
     embedding: torch.nn.Module
     # The inner model that returns the final hidden state. Without one, the head's input is that.
@@ -65,25 +64,15 @@ def live_model(operation: str, source: Any, vocab: int, seed: int) -> Any:
     return model
 
 
-def _modules_that_run(model: Any) -> list[torch.nn.Module]:
-    """In the order in which they return."""
-    returned: list[torch.nn.Module] = []
-    with ExitStack() as hooks, torch.no_grad():
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(lambda m, *_: returned.append(m)))
-        model(input_ids=torch.arange(3, 7)[None], use_cache=False)
-    return returned
-
-
 def _is_stateful(module: torch.nn.Module) -> bool:
     convolves = any(isinstance(child, torch.nn.Conv1d) for child in module.children())
     return convolves or bool(_STATEFUL.search(type(module).__name__))
 
 
-def live_probe(operation: str, source: Any, vocab: int, seed: int) -> LiveProbe:
-    """Call it inside `undisturbed()`."""
+def leak_probe(operation: str, source: Any, vocab: int, seed: int) -> LeakProbe:
+    """Builds the model and finds the modules to hook. Call it inside `undisturbed()`."""
     model = live_model(operation, source, vocab, seed)
-    ran, head = _modules_that_run(model), model.get_output_embeddings()
+    ran, head = modules_that_run(model), model.get_output_embeddings()
 
     def missing(part: str, method: str) -> ValueError:
         return ValueError(
@@ -97,10 +86,9 @@ def live_probe(operation: str, source: Any, vocab: int, seed: int) -> LiveProbe:
         embedding = None
     if embedding not in ran:
         raise missing("embedding", "get_input_embeddings")
-    inner = [m for m in ran if isinstance(m, transformers.PreTrainedModel)]
-    backbone = next((m for m in reversed(inner) if head not in m.modules()), None)
+    backbone = backbone_among(ran, head)
     if backbone is None and head not in ran:
         raise missing("final hidden state", "get_output_embeddings")
     stateful = any(map(_is_stateful, ran))
     attends = any("Attention" in type(m).__name__ and not _is_stateful(m) for m in ran)
-    return LiveProbe(model, embedding, backbone, attends or not stateful, stateful)
+    return LeakProbe(model, embedding, backbone, attends or not stateful, stateful)

@@ -1,4 +1,4 @@
-"""The planted probe: transformers' own LlamaForCausalLM, with weights that make it a gauge."""
+"""The probe for weights: transformers' own LlamaForCausalLM, holding the planted values."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ from token_xray._support.process_state import building
 
 @dataclass
 class Probe:
-    """A model, and the places where a measurement looks at it."""
+    """A model with planted values, and the modules that a measurement reads."""
 
     model: Any
     # The module that holds the table whose gradient is read, and the norm that follows the table.
@@ -47,7 +47,7 @@ def planted_values(planted: _core.ProbeWeights) -> tuple[torch.Tensor, torch.Ten
 
 
 def _skip_idle_layer(backbone: Any, args: Any) -> None:
-    """The decoder layer adds exactly zero, at a cost quadratic in the length.
+    """Skips the decoder layer, which adds exactly zero at a cost quadratic in the length.
 
     It still runs if the step has made part of it trainable, as an adapter does.
     """

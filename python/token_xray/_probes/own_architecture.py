@@ -7,15 +7,14 @@ model's own code makes the logits and the loss, and the table's gradient reads a
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from token_xray import _core
 from token_xray._probes.llama import Probe, planted_values
-from token_xray._probes.shrink import shrunk_model
+from token_xray._probes.shrink import backbone_among, modules_that_run, shrunk_model
 
 
-class Carriers(torch.nn.Module):
+class _PlantedLayers(torch.nn.Module):  # type: ignore[misc]
     """The planted embedding and final norm."""
 
     def __init__(self, embedding: torch.Tensor, gain: torch.Tensor) -> None:
@@ -60,26 +59,10 @@ def _replace_hidden_state(backbone: Any, args: Any, kwargs: Any, output: Any) ->
     return output
 
 
-def _backbone_of(model: Any) -> Any:
-    """The last inner model to return before the head runs, or None."""
-    returned = []
-    hooks = [
-        module.register_forward_hook(lambda module, *_: returned.append(module))
-        for module in model.modules()
-        if isinstance(module, PreTrainedModel)
-        and model.get_output_embeddings() not in module.modules()
-    ]
-    with torch.no_grad():
-        model(input_ids=torch.arange(3, 7)[None], use_cache=False)
-    for hook in hooks:
-        hook.remove()
-    return returned[-1] if returned else None
-
-
 def _calibrate(probe: Probe, planted: _core.ProbeWeights) -> bool:
     """Records what the model does to each logit after its head, such as a scale or a soft cap.
 
-    False if it does more than that, so that logits mix.
+    Returns False if the model does more than that, so that one logit depends on another.
     """
     carrier, vocab = planted.carrier, planted.vocab
     ids = torch.tensor([carrier.index(c) for c in range(max(carrier) + 1)])
@@ -117,15 +100,15 @@ def own_probe(
             "config=transformers.LlamaConfig() to check all but the model's own code."
         )
 
-    backbone, head = _backbone_of(model), model.get_output_embeddings()
-    if backbone is None:
+    head = model.get_output_embeddings()
+    if (backbone := backbone_among(modules_that_run(model), head)) is None:
         raise refusal("no inner transformers model returns its last hidden state")
     embedding, gain, head_values = (values.float() for values in planted_values(planted))
     padding = (0, head.weight.shape[1] - planted.hidden)
     head.weight = torch.nn.Parameter(torch.nn.functional.pad(head_values, padding))
     if getattr(head, "bias", None) is not None:
         head.bias.zero_()
-    carriers = backbone.xray_carriers = Carriers(embedding, gain)
+    carriers = backbone.xray_carriers = _PlantedLayers(embedding, gain)
     backbone.register_forward_hook(_replace_hidden_state, with_kwargs=True)
 
     probe = Probe(model, carriers, carriers.carrier_norm, "carrier_table")

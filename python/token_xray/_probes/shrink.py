@@ -9,6 +9,7 @@ import copy
 import itertools
 import os
 import re
+from contextlib import ExitStack
 from fractions import Fraction
 from typing import Any
 
@@ -42,7 +43,7 @@ def _scaled(name: str, value: Any, factor: Fraction) -> Any:
         return value
     exact = value * factor
     if _COUNT.search(name):
-        # A power of two divides the other counts.
+        # Round down to a power of two, so that the counts of heads and groups divide each other.
         return int(exact) if exact.denominator == 1 else 1 << max(int(exact).bit_length() - 1, 0)
     if _WIDTH.search(name):
         return int(exact) if exact.denominator == 1 else 8 * (int(exact) // 8 + 1)
@@ -75,13 +76,13 @@ def _cut_layers(config: Any) -> None:
     kept = min(layers, max([2, *(value.index(kind) + 1 for value in kinds for kind in value)]))
     vars(config).update({key: per_layer[key][:kept] for key in per_layer if key in vars(config)})
     vars(config)[name] = kept
-    # In BART's family that was the encoder's number, which also sizes the decoder's cache.
+    # In BART's family, num_hidden_layers counts the encoder's, but also sizes the decoder's cache.
     if _is_count(vars(config).get("decoder_layers")):
         config.decoder_layers = min(config.decoder_layers, kept)
 
 
 def _with_few_experts(config: Any) -> Any:
-    """A copy. On a CPU, a backward pass takes time in the square of their number."""
+    """A copy with few experts, since a backward pass on a CPU is quadratic in their number."""
     config = copy.copy(config)
     for name, value in vars(config).items():
         if isinstance(value, PretrainedConfig):
@@ -91,14 +92,8 @@ def _with_few_experts(config: Any) -> Any:
     return config
 
 
-def shrunk_config(config: Any, vocab: int, min_hidden: int, cut_layers: bool = True) -> Any:
-    """A copy that is small, untied, unquantized and able to run on a CPU."""
-    config = copy.deepcopy(config)
-    _shrink_in_place(config, vocab, min_hidden, cut_layers)
-    return config
-
-
 def _shrink_in_place(config: Any, vocab: int, min_hidden: int, cut_layers: bool) -> None:
+    """Makes the config small, untied, unquantized and able to run on a CPU."""
     values = vars(config)
     values.pop("quantization_config", None)
     _scale_widths(config, min_hidden)
@@ -143,6 +138,22 @@ def _class_and_config(operation: str, source: Any) -> tuple[Any, Any]:
     return model_class, text if type(text) is model_class.config_class else source
 
 
+def modules_that_run(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Runs a short forward pass, and lists the modules in the order in which they return."""
+    returned: list[torch.nn.Module] = []
+    with ExitStack() as hooks, torch.no_grad():
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(lambda m, *_: returned.append(m)))
+        model(input_ids=torch.arange(3, 7)[None], use_cache=False)
+    return returned
+
+
+def backbone_among(ran: list[torch.nn.Module], head: torch.nn.Module) -> torch.nn.Module | None:
+    """The last inner transformers model that returned and does not hold the head."""
+    inner = [module for module in ran if isinstance(module, transformers.PreTrainedModel)]
+    return next((module for module in reversed(inner) if head not in module.modules()), None)
+
+
 def _build(model_class: Any, config: Any, vocab: int, min_hidden: int) -> Any:
     with building, torch.device("meta"):
         outline = model_class(copy.deepcopy(config))
@@ -156,8 +167,7 @@ def _build(model_class: Any, config: Any, vocab: int, min_hidden: int) -> Any:
         raise ValueError(f"its head has the shape {list(head.weight.shape)}")
     with building, torch.device("cpu"):
         model = model_class(config).float()
-    with torch.no_grad():
-        model(input_ids=torch.arange(3, 7)[None], use_cache=False)
+    modules_that_run(model)
     return model
 
 
@@ -172,7 +182,7 @@ def shrunk_model(operation: str, source: Any, vocab: int, min_hidden: int = 32) 
     starts = [few] if few.to_dict() == config.to_dict() else [few, config]
     for cut_layers, factor, start in itertools.product((True, False), (1, 2, 4), starts):
         try:
-            small = shrunk_config(start, vocab, factor * min_hidden, cut_layers)
+            _shrink_in_place(small := copy.deepcopy(start), vocab, factor * min_hidden, cut_layers)
             return _build(model_class, small, vocab, min_hidden)
         except Exception as error:
             errors.append(error)

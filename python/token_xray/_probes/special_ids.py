@@ -17,7 +17,9 @@ _EQUAL = {torch.eq, torch.Tensor.eq, torch.Tensor.__eq__}
 _UNEQUAL = {torch.ne, torch.Tensor.ne, torch.Tensor.__ne__}
 
 
-class SpecialIds(TorchFunctionMode):
+class SpecialIds(TorchFunctionMode):  # type: ignore[misc]
+    """`slots` maps each real id to the probe's id for it. `moved` lists those that change."""
+
     def __init__(self, real: Iterable[int], pad: int | None, eos: int | None, keep_below: int):
         super().__init__()
         self.slots = {i: i for i in real if i < keep_below}

@@ -15,7 +15,7 @@ _ALL_EARLIER = [(1, 0), (2, 0), (2, 1)]
 
 
 def _panel(report: Any, cause: str = "", cells: Any = (), reach: int | None = None) -> _core.Panel:
-    return _core.leak_panel(report._core, _core.LeakExpectation(cause, cells, reach))
+    return _core.leak_panel(report, _core.LeakExpectation(cause, cells, reach))
 
 
 def _require_packing() -> None:

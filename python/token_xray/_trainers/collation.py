@@ -12,11 +12,12 @@ from token_xray._trainers.replay import detached
 
 
 @dataclass
-class Alone:
+class SingleRow:
     """What the collator makes of one row by itself."""
 
     # Per token of the row, whether it is a label. None if that cannot be told.
     labelled: list[bool] | None = None
+    # The ids that it puts before and after the row, such as a BOS and an EOS.
     added_first: int | None = None
     added_last: int | None = None
 
@@ -31,7 +32,7 @@ class Collation:
         return self._collate(copy.deepcopy(rows))
 
     def error(self, rows: list[Any], together: bool = False) -> Exception | None:
-        """What it raises on these rows, in micro-batches or together."""
+        """The exception that the collator raises on these rows, in micro-batches or together."""
         size = len(rows) if together else self._size
         try:
             for start in range(0, len(rows), size):
@@ -44,14 +45,14 @@ class Collation:
         """The ids in one batch of these rows."""
         return set(self._columns(rows).get("input_ids", ()))
 
-    def alone(self, row: Any, pad: int | None) -> Alone:
+    def alone(self, row: Any, pad: int | None) -> SingleRow:
         own = list(listed(row["input_ids"] if isinstance(row, Mapping) else row))
         columns = self._columns([row])
         ids, labels = columns.get("input_ids", []), columns.get("labels", [])
         starts = (i for i in range(len(ids) - len(own) + 1) if ids[i : i + len(own)] == own)
         if (start := next(starts, None)) is None:
-            return Alone()
-        end, result = start + len(own), Alone()
+            return SingleRow()
+        end, result = start + len(own), SingleRow()
         shift = label_shift(ids, labels) if len(labels) == len(ids) else None
         labelled = [False] * (shift or 0) + [label >= 0 for label in labels]
         if shift is not None:
@@ -66,7 +67,7 @@ class Collation:
         return result
 
     def _columns(self, rows: list[Any]) -> dict[str, Any]:
-        """Flat lists. Nothing if the collator fails, as one that the trainer never uses may."""
+        """The batch as flat lists. Empty if the collator raises, as an unused one may."""
         try:
             batch = dict(self(rows))
         except Exception:

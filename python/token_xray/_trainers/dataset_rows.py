@@ -21,7 +21,7 @@ class Token:
     # the entry says whether the token is a label there.
     source: int
     values: dict[str, Any]
-    scored: bool = False
+    scored: bool = False  # Whether it is a target.
     # Whether it keeps its id, as a special token does.
     literal: bool = False
 
@@ -60,7 +60,7 @@ def _unpadded(ids: list[int], mask: Any, pad: int | None, eos: int | None) -> ra
     if not real:
         return range(0)
     if pad == eos:
-        # The first of a closing run of them is the real EOS, and a single one before is a BOS.
+        # Of the pad ids at the end, the first is the real EOS. A single one at the start is a BOS.
         return range(real[0] * (real[0] > 1), min(real[-1] + 2, len(ids)))
     return range(real[0], real[-1] + 1)
 
@@ -125,7 +125,7 @@ def _like(original: Any, value: Any) -> Any:
 
 
 def render(row: Row, tracers: Iterator[list[int]] | None = None) -> Any:
-    """The row in its original form. `tracers` gives each document's ids, for all but literals."""
+    """The row in the dataset's form. `tracers` has new ids for each document's ordinary tokens."""
     ids = [token.id for token in row.before]
     for document in row.documents:
         new = next(tracers) if tracers else [token.id for token in document]

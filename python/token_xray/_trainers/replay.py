@@ -24,7 +24,7 @@ from token_xray._trainers.replay_arguments import Changes, replay_arguments
 
 WAY_ROUND = "Write a step that builds the trainer around the model it is given, and pass that step."
 
-# Is given the unbuilt copy and the arguments of the library's constructor, and may change both.
+# Called before the library's constructor, with the copy and the arguments. It may change both.
 Prepare = Callable[[Any, dict[str, Any]], None]
 
 # Attributes that belong to one run of a Trainer, so the copy keeps its own.
@@ -46,7 +46,7 @@ _PREPARATION = {
     "eos_token": None,
     "model_init_kwargs": None,
 }
-# Accelerate's state is one per process.
+# Accelerate keeps one state per process, so replays must not overlap.
 _one_at_a_time = threading.RLock()
 
 
@@ -54,7 +54,7 @@ class _UpdateDone(BaseException):
     """Leaves train() before a subclass can save or upload the result."""
 
 
-class _StopAfterOneUpdate(transformers.TrainerCallback):
+class _StopAfterOneUpdate(transformers.TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         raise _UpdateDone
 
@@ -68,7 +68,7 @@ def detached(trainer: Any, value: Any, replacements: dict[int, Any] | None = Non
     try:
         return copy.deepcopy(value, memo | (replacements or {}))
     except Exception:
-        # It holds a lock or an open file.
+        # A value that holds a lock or an open file cannot be copied, so it is shared.
         return value
 
 
@@ -266,4 +266,4 @@ def train_one_update(
 def rows_per_update(trainer: Any) -> int:
     args = trainer.args
     ranks = 1 if args.accelerator_config.split_batches else args.world_size
-    return args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks
+    return int(args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks)

@@ -97,11 +97,9 @@ def replay_arguments(args: Any, folder: str, changes: Changes) -> Any:
             changes.add("Changed " + ", ".join(listed), unchecked)
         values.update(changed)
 
-    # What TrainingArguments derived from the old values, in itself and in the environment.
-    values["mixed_precision"] = "bf16" if new.bf16 else "no"
-    if getattr(args, "mixed_precision", None) == "bf16":
-        values["mixed_precision"] = "bf16"
-    os.environ["ACCELERATE_MIXED_PRECISION"] = values["mixed_precision"]
+    # Reset what TrainingArguments derived from the old values, in itself and in the environment.
+    bf16 = new.bf16 or getattr(args, "mixed_precision", None) == "bf16"
+    os.environ["ACCELERATE_MIXED_PRECISION"] = values["mixed_precision"] = "bf16" if bf16 else "no"
     values.update(deepspeed_plugin=None, hf_deepspeed_config=None)
     stale = ["ACCELERATE_USE_DEEPSPEED", "ACCELERATE_DYNAMO_BACKEND"]
     if not new.fsdp:

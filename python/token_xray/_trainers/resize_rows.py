@@ -52,7 +52,7 @@ def uneven(templates: list[Row], count: int) -> list[Row]:
     for row in rows:
         for i, document in enumerate(row.documents):
             cycle, place = divmod(next(places), len(pattern))
-            # Repeats of the pattern differ, or halves of the batch would be even.
+            # Vary each repeat of the pattern, or halves of the batch would hold equal counts.
             extra = 5 * (cycle % 7) if place == long else 0
             row.documents[i] = _with_targets(document, pattern[place] - 1 + extra)
     return _padded_again(rows, templates)

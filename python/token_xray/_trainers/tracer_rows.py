@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -19,14 +19,18 @@ from token_xray._trainers.replay_arguments import Changes
 
 # Special ids below this stand for themselves in the probe.
 _SMALL_ID = 128
-# How many tokens next to a run of targets a collator may search for, as a response template.
+# A collator may search for a response template, so this many tokens beside targets keep their ids.
 _TEMPLATE_TOKENS = 8
 
 
+# The source of the tracer ids: a batch for reading weights, or the recorder of a leak check.
+_Ids = TypeVar("_Ids", _core.Batch, _core.LeakRecorder)
+
+
 @dataclass
-class Mirror:
+class TracedRows(Generic[_Ids]):
     rows: list[Any]
-    batch: _core.Batch
+    batch: _Ids
     special: SpecialIds
 
 
@@ -72,8 +76,8 @@ def _has_prompts(rows: list[Row]) -> bool:
     return any(not t.scored for row in rows for document in row.documents for t in document[1:])
 
 
-class Mirroring:
-    """Decides from a trainer's first rows which tokens are meant to be targets."""
+class RowTemplates:
+    """A trainer's first rows, which show the form of its data and which tokens are targets."""
 
     def __init__(self, operation: str, trainer: Any, changes: Changes) -> None:
         self._operation, self._changes = operation, changes
@@ -101,20 +105,20 @@ class Mirroring:
         self._added = self._collation.alone(self._templates[0].original, self._pad)
         self._collator_masks = not _has_prompts(self._templates) and self._take_collators_prompts()
 
-    def mirror(
+    def traced(
         self,
         lengths: Iterable[int] | str | None,
         options: Options,
-        make_batch: Callable[[_core.Layout], _core.Batch] = _core.make_batch,
-    ) -> Mirror:
-        """The first way of mirroring the rows that the collator treats as it does the real ones."""
+        make_batch: Callable[[_core.Layout], _Ids],
+    ) -> TracedRows[_Ids]:
+        """Rows of tracer ids, in the first form that the collator treats like the real rows."""
         error: Exception | None = None
-        for rows, change in self._candidates(lengths, options):
-            mirror = self._with_tracers(rows, options.seed, make_batch)
-            error = self._collation.error(mirror.rows) if self._collator_works else None
-            if error is None and self._same_prompts(rows, mirror.rows):
-                self._changes.add(*change)
-                return mirror
+        for rows, change, unchecked in self._candidates(lengths, options):
+            traced = self._with_tracers(rows, options.seed, make_batch)
+            error = self._collation.error(traced.rows) if self._collator_works else None
+            if error is None and self._same_prompts(rows, traced.rows):
+                self._changes.add(change, unchecked)
+                return traced
         reason = f"{type(error).__name__}: {error}" if error else "it masks other tokens there"
         given = lengths is not None and not isinstance(lengths, str)
         advice = "Leave lengths out, so that the rows follow your dataset." if given else WAY_ROUND
@@ -123,7 +127,7 @@ class Mirroring:
         ) from error
 
     def _take_collators_prompts(self) -> bool:
-        """Where the rows mark no prompt but the collator finds one, it says what is intended."""
+        """If the collator masks prompts that the rows do not mark, takes its labels as intended."""
         masks = [self._collation.alone(row.original, self._pad).labelled for row in self._templates]
         pairs = [(row, mask) for row, mask in zip(self._templates, masks, strict=True) if mask]
         seconds = [(t, mask) for row, mask in pairs for t in row.documents[0][1:2]]
@@ -144,7 +148,10 @@ class Mirroring:
         )
         return True
 
-    def _candidates(self, lengths: Any, options: Options) -> Iterator[tuple[list[Row], Any]]:
+    def _candidates(
+        self, lengths: Iterable[int] | str | None, options: Options
+    ) -> Iterator[tuple[list[Row], str, str | None]]:
+        """Rows to try, each with what was changed to make them and what that leaves unchecked."""
         templates, operation = self._templates, self._operation
         prompts = integers(operation, "prompts", options.prompts)
         if lengths is not None and not isinstance(lengths, str):
@@ -163,7 +170,7 @@ class Mirroring:
                 templates, lengths, prompts, min(self._count, len(lengths))
             )
             lost = _has_prompts(templates) and not prompts
-            yield rows, ("Made rows of the given lengths", "masked prompts" if lost else None)
+            yield rows, "Made rows of the given lengths", "masked prompts" if lost else None
             return
         if lengths not in (None, "dataset"):
             raise ValueError(f"{operation}: lengths must be a list or 'dataset', not {lengths!r}.")
@@ -174,8 +181,8 @@ class Mirroring:
                 self._keep_response_templates()
             if lengths is None:
                 change = "Gave the dataset's first rows tracer ids and short, uneven lengths"
-                yield resize_rows.uneven(templates, self._count), (change, "very long rows")
-            yield templates, ("Gave the dataset's first rows tracer ids",)
+                yield resize_rows.uneven(templates, self._count), change, "very long rows"
+            yield templates, "Gave the dataset's first rows tracer ids", None
 
     def _keep_response_templates(self) -> None:
         for document in itertools.chain(*(row.documents for row in self._templates)):
@@ -194,7 +201,9 @@ class Mirroring:
                     return False
         return True
 
-    def _with_tracers(self, rows: list[Row], seed: int, make_batch: Callable[..., Any]) -> Mirror:
+    def _with_tracers(
+        self, rows: list[Row], seed: int, make_batch: Callable[[_core.Layout], _Ids]
+    ) -> TracedRows[_Ids]:
         first, last = self._added.added_first, self._added.added_last
         tokens = [token for row in rows for token in row.tokens()]
         real = {token.id for token in tokens if token.literal}
@@ -209,7 +218,7 @@ class Mirroring:
                 break
             keep_below = max(clashes) + 1
         tracers = iter(batch.sequences)
-        return Mirror([render(row, tracers) for row in rows], batch, special)
+        return TracedRows([render(row, tracers) for row in rows], batch, special)
 
     def _layout(self, rows: list[Row], special: SpecialIds, seed: int) -> _core.Layout:
         first, last = self._added.added_first, self._added.added_last
@@ -234,17 +243,17 @@ class Mirroring:
         return layout
 
 
-def batch_checker(mirror: Mirror) -> Callable[[Any], Any]:
+def batch_checker(traced: TracedRows[_Ids]) -> Callable[[Any], Any]:
     """Translates a micro-batch's special ids, and refuses one that is not made of the rows."""
-    vocab, reserved = mirror.batch.vocab, mirror.special.reserved
-    pairs = {pair for ids in mirror.batch.sequences for pair in itertools.pairwise(ids)}
+    vocab, reserved = traced.batch.vocab, traced.special.reserved
+    pairs = {pair for ids in traced.batch.sequences for pair in itertools.pairwise(ids)}
 
     def checked(batch: Any) -> Any:
-        batch = mirror.special.translated_batch(batch)
+        batch = traced.special.translated_batch(batch)
         if isinstance(batch, Mapping) and isinstance(batch.get("input_ids"), torch.Tensor):
             ids = listed(batch["input_ids"].flatten())
             seen = [pair in pairs for pair in itertools.pairwise(ids) if min(pair) >= reserved]
-            if max(ids) >= vocab or (len(seen) > len(mirror.batch.targets) and not any(seen)):
+            if max(ids) >= vocab or (len(seen) > len(traced.batch.sequences) and not any(seen)):
                 raise ValueError(
                     "a batch holds ids that do not come from trainer.train_dataset, which is the "
                     "only data that a replay can replace"

@@ -20,12 +20,12 @@ def named_inputs(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _per_place(values: Any, shape: torch.Size) -> list[int]:
-    """Nothing for values of another shape, such as a mask that also covers a cache."""
+    """One value per id. Empty if the shapes differ, as for a mask that also covers a cache."""
     if not isinstance(values, torch.Tensor) or values.shape[-1:] != shape[-1:]:
         return []
     if len(shape) != 2 or values.numel() not in (shape[-1], shape.numel()):
         return []
-    return values.reshape(-1, shape[-1]).expand(shape).long().flatten().tolist()
+    return list(values.reshape(-1, shape[-1]).expand(shape).long().flatten().tolist())
 
 
 def _first_keys(mask: torch.Tensor) -> torch.Tensor:
@@ -42,12 +42,12 @@ def _document_starts(inputs: dict[str, Any], shape: torch.Size) -> list[int]:
 
 
 def marks_of(inputs: dict[str, Any], output: Any, shape: torch.Size) -> _core.Marks:
-    """From the inputs and the output of a forward pass over ids of this shape."""
+    """Reads the inputs and the output of a forward pass whose ids have this shape."""
     marks = _core.Marks()
     marks.seen = True
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if isinstance(mask, Mapping):
-        # One mask for each kind of layer.
+        # Some models take one mask for each kind of layer.
         mask = next((one for one in mask.values() if one is not None), None)
     if isinstance(mask, torch.Tensor) and mask.dim() <= 2:
         marks.real = _per_place(mask != 0, shape)

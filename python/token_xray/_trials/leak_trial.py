@@ -1,11 +1,11 @@
-"""Connects a PyTorch model to the core's LeakRecorder.
+"""One leak check in PyTorch, of a step or of a Trainer.
 
-When the user's backward pass arrives at a final hidden state, the gated passes run from there,
-inside it, while the graph still stands.
+Hooks report the model's embedded ids and final hidden states to the core. When the user's backward
+pass arrives at one of those, the extra backward passes run inside it, before it frees the graph.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from token_xray import _core
-from token_xray._probes.leak_probe import LiveProbe
+from token_xray._probes.leak_probe import LeakProbe
 from token_xray._results.leak_report import LeakReport
 from token_xray._support import troubles as _troubles
 from token_xray._support.process_state import undisturbed
@@ -41,7 +41,7 @@ class _Call(threading.local):
 
 
 def _norms(gradient: torch.Tensor) -> list[float]:
-    return gradient.detach().to("cpu", torch.float64).norm(dim=-1).flatten().tolist()
+    return list(gradient.detach().to("cpu", torch.float64).norm(dim=-1).flatten().tolist())
 
 
 def _graph_of(tensor: torch.Tensor) -> set[Any]:
@@ -66,20 +66,23 @@ def _gradients_set_aside(tensors: list[torch.Tensor]) -> Iterator[None]:
             tensor.grad = gradient
 
 
-class LeakTaps:
-    def __init__(self, recorder: _core.LeakRecorder, probe: LiveProbe) -> None:
+class LeakTrial:
+    def __init__(self, recorder: _core.LeakRecorder, probe: LeakProbe) -> None:
         self._recorder, self._probe = recorder, probe
         self._lookups: list[_Lookup] = []
         self._call = _Call()
         self._lock = threading.RLock()
         self._searching = self._gave_kernel_inputs = False
-        # Where the gated passes start. The graph must not own them, or it would own itself.
+        # The hidden states at which gated passes start, the lookups that each depends on, and
+        # whether a reentrant checkpoint lies between. A hook that owned one would never be freed.
         self._sources: list[tuple[torch.Tensor, list[_Lookup], bool]] = []
 
-    def run(self, body: Callable[[], object]) -> LeakReport:
+    def run(self, body: Callable[[], object], blind_spots: list[str]) -> LeakReport:
         """Calls the user's code with gradients on, and follows each of its backward passes."""
         __tracebackhide__ = True
         probe = self._probe
+        for spot in blind_spots:
+            self._recorder.add_blind_spot(spot)
         with undisturbed(), ExitStack() as hooks:
             hooks.callback(self._sources.clear)
             hooks.callback(self._lookups.clear)
@@ -118,7 +121,7 @@ class LeakTaps:
             return None
         if not embedded.requires_grad:
             embedded = embedded.detach().requires_grad_()
-        # A copy, since the model may go on to change the tensor in place.
+        # Pass on a copy, since the model may go on to change the tensor in place.
         passed_on = embedded.clone()
         with self._lock:
             if not self._searching:
@@ -151,23 +154,23 @@ class LeakTaps:
                 self._recorder.mark(own.forward, marks)
                 self._gave_kernel_inputs |= any(name in inputs for name in KERNEL_INPUTS)
             reentrant = any("CheckpointFunction" in node.name() for node in graph)
-            index, forward = len(self._sources), None if own is None else own.forward
+            index, forward = len(self._sources), _core.NOBODY if own is None else own.forward
             self._sources.append((source, reached, reentrant))
             hidden.register_hook(lambda signal: self._search(index, forward, signal))
 
-    def _search(self, index: int, forward: int | None, signal: torch.Tensor | None) -> None:
+    def _search(self, index: int, forward: int, signal: torch.Tensor | None) -> None:
         with self._lock:
             if self._searching or signal is None or index >= len(self._sources):
                 return
             source, reached, reentrant = self._sources[index]
             wide = signal.detach().to("cpu", torch.float64)
 
-            def send(gate: list[float]) -> list[tuple[int, list[float]]]:
+            def send(gate: Sequence[float]) -> list[_core.Arrival]:
                 factors = torch.tensor(gate, dtype=torch.float64).view(*wide.shape[:-1], 1)
                 ends = [lookup.embedded for lookup in reached]
                 arrived = self._pull_back(source, (wide * factors).to(signal), ends, reentrant)
                 pairs = zip(reached, arrived, strict=True)
-                return [(one.forward, _norms(g)) for one, g in pairs if g is not None]
+                return [_core.Arrival(one.forward, _norms(g)) for one, g in pairs if g is not None]
 
             self._searching = True
             try:

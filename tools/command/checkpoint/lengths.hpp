@@ -16,7 +16,7 @@ std::vector<int64_t> parse_lengths(std::string_view bytes, const std::string& co
 std::vector<int64_t> load_lengths(const std::filesystem::path& path,
                                   const std::string& column = "");
 
-/// Lengths as they are read, so that a batch past the limit is refused at its first row too many.
+/// Checks each length as it is read, so that an error can name its line.
 class LengthList {
  public:
   /// `place` is "line" or "item", and `written` the value as the file has it.

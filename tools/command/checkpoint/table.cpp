@@ -76,8 +76,8 @@ bool names_lengths(const CellRow& row, const std::string& wanted) {
   });
 }
 
-/// Whether a cell above the first number could be a spoiled number instead of a name.
-bool is_spoiled(const std::string& cell) {
+/// Whether a cell above the first number could be a damaged number, such as NaN or #DIV/0!.
+bool is_damaged_number(const std::string& cell) {
   const std::string name = plain_name(cell);
   return name.empty() || std::isalnum(static_cast<unsigned char>(name[0])) == 0 ||
          cell.starts_with('#') || std::ranges::any_of(name, is_digit) ||
@@ -92,7 +92,7 @@ size_t rows_above_data(Rows rows, const std::string& wanted) {
   }
   if (above == 0 || rows[above - 1].cells.size() > 1) return above;
   const bool under_a_name = above > 1 && rows[above - 2].line + 1 == rows[above - 1].line;
-  return above - (under_a_name || is_spoiled(rows[above - 1].cells[0]));
+  return above - (under_a_name || is_damaged_number(rows[above - 1].cells[0]));
 }
 
 size_t length_column(const CellRow& header, const std::string& wanted) {

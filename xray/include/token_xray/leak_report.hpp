@@ -38,10 +38,10 @@ class LeakReport {
   const std::vector<std::vector<double>>& token_map() const;
   /// The packed sequences whose position ids go on from the sequence before.
   const std::vector<int>& unrestarted_positions() const;
-  /// The most gated backward passes that went through any one forward pass.
+  /// The most extra backward passes that the check sent through any one forward pass.
   int passes() const;
 
-  /// The matrix; for many sequences, those that leak most.
+  /// The matrix as text. Of many sequences it shows those that leak most.
   std::string table() const;
 
   /// Versioned JSON, which every later release opens. Bad JSON throws std::invalid_argument.

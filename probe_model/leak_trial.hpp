@@ -1,5 +1,6 @@
-// Connects a LibTorch model to a LeakRecorder. When the user's backward pass arrives at a final
-// hidden state, the gated passes run from there, inside it, while the graph still stands.
+// One leak check in LibTorch, of the probe or of the user's own model. The caller reports the
+// model's embedded ids and final hidden states. When the user's backward pass arrives at one of
+// those, the extra backward passes run from inside it, before it frees the graph.
 #pragma once
 
 #include <torch/types.h>
@@ -15,17 +16,18 @@
 
 namespace xray::detail {
 
-LeakRequest leak_request(const Lengths& lengths, const LeakOptions& options);
-
 /// A tensor's values, in order.
 std::vector<int64_t> integers_of(const torch::Tensor& tensor);
 
 /// Must be held by a shared pointer: hooks that outlive it do nothing.
-class LeakTaps : public std::enable_shared_from_this<LeakTaps> {
+class LeakTrial : public std::enable_shared_from_this<LeakTrial> {
  public:
-  explicit LeakTaps(LeakRequest request) : recorder_("measure_leaks", std::move(request)) {}
+  /// `fixed_vocab` is the size of a vocabulary that cannot grow, or 0.
+  LeakTrial(const Lengths& lengths, const LeakOptions& options, int64_t fixed_vocab = 0);
 
-  const LeakRecorder& recorder() const { return recorder_; }
+  int vocab() const { return recorder_.batch().vocab(); }
+  /// Calls the step on the batch with gradients on, and reports what leaked.
+  LeakReport run(const std::function<void(const Sequences&)>& step);
 
   /// `embedded` is the rows of `table` for `ids`. Both calls do nothing without gradients.
   void on_embedded(const torch::Tensor& ids, const torch::Tensor& table,
@@ -44,9 +46,9 @@ class LeakTaps : public std::enable_shared_from_this<LeakTaps> {
   std::recursive_mutex mutex_;
   LeakRecorder recorder_;
   std::map<std::thread::id, Lookup> last_;
-  /// Where the gated passes start. The graph must not own them, or it would own itself.
+  /// The hidden states at which gated passes start. A hook that owned one would never be freed.
   std::vector<torch::Tensor> sources_;
-  /// Where they end: the table or, if that is frozen, each lookup's result.
+  /// The tensors at which they end: the table or, if that is frozen, each lookup's result.
   std::vector<torch::Tensor> anchors_;
 };
 

@@ -1,7 +1,9 @@
-#include "probe_model/leak_taps.hpp"
+#include "probe_model/leak_trial.hpp"
 
 #include <c10/util/ScopeExit.h>
 #include <torch/torch.h>
+
+#include "probe_model/versions.hpp"
 
 namespace xray::detail {
 namespace {
@@ -17,18 +19,26 @@ std::vector<double> norms_of(const torch::Tensor& gradient) {
 
 }  // namespace
 
-LeakRequest leak_request(const Lengths& lengths, const LeakOptions& options) {
-  return {lengths.values(), options.documents_attend, options.attending_groups, options.token_map,
-          options.adds_bos, options.ends_with_eos,    options.bos_id,           options.eos_id};
-}
-
 std::vector<int64_t> integers_of(const torch::Tensor& tensor) {
   const torch::Tensor values = tensor.to(torch::kCPU, torch::kInt64).contiguous();
   return {values.const_data_ptr<int64_t>(), values.const_data_ptr<int64_t>() + values.numel()};
 }
 
-void LeakTaps::on_embedded(const torch::Tensor& ids, const torch::Tensor& table,
-                           const torch::Tensor& embedded, Marks marks) {
+LeakTrial::LeakTrial(const Lengths& lengths, const LeakOptions& options, int64_t fixed_vocab)
+    : recorder_(
+          "measure_leaks",
+          {lengths.values(), options.documents_attend, options.attending_groups, options.token_map,
+           options.adds_bos, options.ends_with_eos, options.bos_id, options.eos_id, fixed_vocab}) {}
+
+LeakReport LeakTrial::run(const std::function<void(const Sequences&)>& step) {
+  const c10::InferenceMode no_inference(false);
+  const torch::AutoGradMode gradients(true);
+  step(recorder_.batch().sequences());
+  return recorder_.finish({{"libtorch", libtorch_version()}});
+}
+
+void LeakTrial::on_embedded(const torch::Tensor& ids, const torch::Tensor& table,
+                            const torch::Tensor& embedded, Marks marks) {
   if (!torch::GradMode::is_enabled() || ids.dim() == 0 || ids.numel() == 0) return;
   const std::lock_guard lock(mutex_);
   const int forward = recorder_.embedded(integers_of(ids), static_cast<int>(ids.size(-1)));
@@ -47,23 +57,23 @@ void LeakTaps::on_embedded(const torch::Tensor& ids, const torch::Tensor& table,
   });
 }
 
-void LeakTaps::on_hidden(const torch::Tensor& hidden) {
+void LeakTrial::on_hidden(const torch::Tensor& hidden) {
   if (!torch::GradMode::is_enabled() || !hidden.requires_grad() || hidden.numel() == 0) return;
   const std::lock_guard lock(mutex_);
   const Lookup& lookup = last_[std::this_thread::get_id()];
   // Either side may be flattened; the recorder compares the number of places.
   const auto places = hidden.sizes().slice(0, hidden.dim() - 1);
   const bool lines_up = places.size() != lookup.shape.size() || places == lookup.shape;
-  // A copy, since the step may go on to change the tensor in place.
+  // Keep a copy, since the step may go on to change the tensor in place.
   sources_.push_back(hidden.clone());
-  hidden.register_hook([taps = weak_from_this(), forward = lines_up ? lookup.forward : kNobody,
+  hidden.register_hook([trial = weak_from_this(), forward = lines_up ? lookup.forward : kNobody,
                         source = sources_.size() - 1](const torch::Tensor& signal) {
-    const auto self = taps.lock();
+    const auto self = trial.lock();
     if (self && arrivals == nullptr && signal.defined()) self->search(forward, source, signal);
   });
 }
 
-void LeakTaps::search(int forward, size_t source, const torch::Tensor& signal) {
+void LeakTrial::search(int forward, size_t source, const torch::Tensor& signal) {
   const std::lock_guard lock(mutex_);
   const torch::Tensor wide = signal.detach().to(torch::kCPU, torch::kFloat64);
   std::vector<int64_t> shape = signal.sizes().vec();
