@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 import transformers
 
+from token_xray import _core
 from token_xray._results.report import Report
 from token_xray._support.process_state import undisturbed
 from token_xray._trainers.replay import rebuilt, train_one_update
 from token_xray._trainers.replay_arguments import Changes
-from token_xray._trainers.tracer_rows import Mirroring, batch_checker
+from token_xray._trainers.tracer_rows import RowTemplates, batch_checker
 from token_xray._trainers.trainer_options import OPERATION, trainer_options
 from token_xray._trials.trial import Trial
 
@@ -63,11 +64,13 @@ def xray_trainer(
     changes = Changes()
     with undisturbed():
         declared = trainer_options(trainer, changes, {"seed": seed, **options})
-        mirror = Mirroring(OPERATION, trainer, changes).mirror(lengths, declared)
-        trial = Trial(OPERATION, mirror.batch, declared)
-        with rebuilt(OPERATION, trainer, trial.model, mirror.rows, changes) as copy:
+        traced = RowTemplates(OPERATION, trainer, changes).traced(
+            lengths, declared, _core.make_batch
+        )
+        trial = Trial(OPERATION, traced.batch, declared)
+        with rebuilt(OPERATION, trainer, trial.model, traced.rows, changes) as copy:
             trial.probe.notes += changes.notes
             trial.probe.blind_spots += changes.unchecked
-            with mirror.special if mirror.special.moved else nullcontext():
-                trial.run(lambda: train_one_update(OPERATION, copy, batch_checker(mirror)))
+            with traced.special if traced.special.moved else nullcontext():
+                trial.run(lambda: train_one_update(OPERATION, copy, batch_checker(traced)))
     return trial.report()
