@@ -1,50 +1,76 @@
+// The public measurements on ranks.
 #include "ddp/measure_ranks.hpp"
 
 #include "ddp/launch.hpp"
 #include "intended/require.hpp"
-#include "probe_model/probe_state.hpp"
-#include "token_xray/ddp.hpp"
+#include "probe_model/trial.hpp"
+#include "token_xray/ddp_samples.hpp"
+#include "token_xray/ddp_updates.hpp"
 #include "xray/ranks/merge_ranks.hpp"
-#include "xray/support/require.hpp"
 
 namespace xray {
-namespace detail {
+namespace {
 
-Report measure_ranks(std::string_view operation, const Layout& layout, const Ranks& ranks,
-                     const Options& options, const RankTrial& body, std::string_view identity,
-                     std::source_location place) {
-  // The launcher makes one too, so that it refuses bad options before any process starts.
-  Trial trial(operation, layout, options);
-  if (!ranks.split.empty()) require_split(operation, ranks.split, layout.lengths.size());
+using namespace detail;
 
-  const Launch launch{std::string(operation), ranks, text(identity, layout_digest(layout)), place};
-  const auto on_rank = [&](Rank& rank) {
-    std::vector<std::vector<int64_t>> passes;
-    auto& on_forward = trial.probe().state().on_forward;
-    on_forward = [&passes, observe = on_forward](const torch::Tensor& ids, const Inputs& inputs) {
-      if (observe) observe(ids, inputs);
-      if (!torch::GradMode::is_enabled()) return;
-      const torch::Tensor flat = ids.to(torch::kCPU, torch::kLong).contiguous();
-      passes.emplace_back(flat.data_ptr<int64_t>(), flat.data_ptr<int64_t>() + flat.numel());
-    };
-    const Reading reading = body(trial, rank);
-    return rank_part(reading, trial.batch(), passes);
-  };
-  return merge_ranks(operation, run_on_ranks(launch, on_rank));
+RunStep on_each_rank(const RankStep& step) {
+  return [&step](Trial& trial, Rank* rank) { trial.run_step(step.on(*rank)); };
 }
 
-}  // namespace detail
+}  // namespace
+
+Launcher detail::launcher_of(std::string_view operation, const Ranks& ranks, const char* step_type,
+                             std::source_location place) {
+  return [=](const Layout& layout, const RankFunction& function) {
+    if (!ranks.split.empty()) require_split(operation, ranks.split, layout.lengths.size());
+    return run_on_ranks({std::string(operation), ranks, step_type + layout_digest(layout), place},
+                        function);
+  };
+}
 
 Report measure_ddp(const RankStep& step, const Lengths& lengths, const Ranks& ranks,
                    const Options& options, std::source_location place) {
-  constexpr std::string_view kOperation = "measure_ddp";
-  const auto body = [&](detail::Trial& trial, Rank& rank) {
-    const Step own = step.on(rank);
-    trial.run([&] { own(trial.probe(), trial.batch().sequences, trial.optimizer()); });
-    return trial.result(own.takes_optimizer());
+  constexpr std::string_view kName = "measure_ddp";
+  return measure_step(kName, on_each_rank(step), layout_of(kName, lengths, options), options,
+                      launcher_of(kName, ranks, step.type(), place));
+}
+
+Update measure_ddp_update(const RankStep& step, const Lengths& lengths, const Ranks& ranks,
+                          const LoopOptions& updating, const Options& options,
+                          std::source_location place) {
+  constexpr std::string_view kName = "measure_ddp_update";
+  return measure_one_update(kName, on_each_rank(step), layout_of(kName, lengths, options), updating,
+                            options, launcher_of(kName, ranks, step.type(), place));
+}
+
+Epoch measure_ddp_epoch(const RankStep& loop, const Lengths& lengths, const Ranks& ranks,
+                        const LoopOptions& updating, const Options& options,
+                        std::source_location place) {
+  constexpr std::string_view kName = "measure_ddp_epoch";
+  return measure_all_updates(kName, on_each_rank(loop), layout_of(kName, lengths, options),
+                             updating, options, launcher_of(kName, ranks, loop.type(), place));
+}
+
+Measured measure_samples_ddp(const RankSampleStep& step, const SampleBatch& batch,
+                             const Ranks& ranks, const Options& options,
+                             std::source_location place) {
+  constexpr std::string_view kName = "measure_samples_ddp";
+  const auto call = [&](Probe& model, const Samples& all, Rank* rank, auto&) {
+    step(model, all, *rank);
   };
-  return detail::measure_ranks(kOperation, detail::layout_of(kOperation, lengths, options), ranks,
-                               options, body, step.type(), place);
+  return measure_sample_step(kName, call, false, batch, options,
+                             launcher_of(kName, ranks, step.target_type().name(), place));
+}
+
+Measured measure_samples_ddp(const RankSampleStepWithOptimizer& step, const SampleBatch& batch,
+                             const Ranks& ranks, const Options& options,
+                             std::source_location place) {
+  constexpr std::string_view kName = "measure_samples_ddp";
+  const auto call = [&](Probe& model, const Samples& all, Rank* rank, auto& optimizer) {
+    step(model, all, *rank, optimizer);
+  };
+  return measure_sample_step(kName, call, true, batch, options,
+                             launcher_of(kName, ranks, step.target_type().name(), place));
 }
 
 }  // namespace xray

@@ -4,19 +4,25 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "memory_probe/faulty_trial.hpp"
+#include "ddp/gloo.hpp"
+#include "ddp/launch.hpp"
+#include "ddp/measure_ranks.hpp"
 #include "memory_probe/meter.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/recording_optimizer.hpp"
+#include "probe_model/trial.hpp"
+#include "xray/oom/oom_ranks.hpp"
 #include "xray/oom/oom_sweep.hpp"
+#include "xray/ranks/merge_ranks.hpp"
 #include "xray/support/require.hpp"
 #include "xray/tracing/sequence_finder.hpp"
 
 namespace xray {
-namespace detail {
 namespace {
 
-/// No std::exception, so that it passes through a retry loop that catches those.
+using namespace detail;
+
+/// Stops a step that retries without end. It is no std::exception, so a retry loop misses it.
 struct Runaway {};
 
 bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
@@ -25,16 +31,6 @@ bool has_gradient(const Probe& probe) {
   return std::ranges::any_of(probe.parameters(), [](const torch::Tensor& parameter) {
     return parameter.grad().defined() && parameter.grad().any().item<bool>();
   });
-}
-
-}  // namespace
-
-void require_sweep(std::string_view operation, const Options& options, const OomOptions& sweep) {
-  require(options.device.is_cpu(), operation, ": faults are injected into the CPU allocator, but ",
-          "the device is ", options.device, ". Run the step on the CPU.");
-  require_oom_options(operation, sweep);
-  probe_settings_of(operation, options);
-  loss_of(operation, options);
 }
 
 void run_with_faults(Trial& trial, const Step& step, Injector& injector) {
@@ -66,32 +62,89 @@ void run_with_faults(Trial& trial, const Step& step, Injector& injector) {
       throw std::runtime_error(runaway_error_text());
     }
   });
+  trial.end(step.takes_optimizer());
 }
 
-}  // namespace detail
+struct Sweep {
+  std::string_view operation;
+  Layout layout;
+  const Options& options;
+  const OomOptions& settings;
+
+  Reading run(const Step& step, Injector& injector) const {
+    Trial trial(operation, layout, options);
+    run_with_faults(trial, step, injector);
+    return trial.recorder().result().reading;
+  }
+
+  OomReport in_this_process(const Step& step) const {
+    return sweep_faults(operation, settings, 1, [&](const FaultPlan& plan) -> FaultRun {
+      Injector injector(plan);
+      try {
+        const Report report = make_report(run(step, injector));
+        return {injector.log(), report, ""};
+      } catch (const std::exception&) {
+        if (injector.log().faults == 0) throw;
+        return {injector.log(), std::nullopt, current_exception_text()};
+      }
+    });
+  }
+
+  std::string on_rank(const RankStep& step, Rank& rank) const {
+    const auto store = rank.group().getStore();
+    const auto read = [&](const std::string& key) -> std::optional<std::string> {
+      if (!store->check({key})) return std::nullopt;
+      return store->get_to_str(key);
+    };
+    const Batch batch = make_batch(layout);
+    const auto run_once = [&](Injector& injector) {
+      try {
+        return rank_part(run(step.on(rank), injector), batch);
+      } catch (...) {
+        throw std::runtime_error(current_exception_text());
+      }
+    };
+    return sweep_on_rank(
+        operation, settings,
+        {.index = rank.index(),
+         .world = rank.world(),
+         .post = [&](const std::string& key, const std::string& value) { store->set(key, value); },
+         .read = read,
+         .collective_calls = [&] { return collective_calls(rank); },
+         .run = run_once});
+  }
+};
+
+Sweep checked_sweep(std::string_view operation, const Lengths& lengths, const Options& options,
+                    const OomOptions& settings) {
+  require(options.device.is_cpu(), operation, ": faults are injected into the CPU allocator, but ",
+          "the device is ", options.device, ". Run the step on the CPU.");
+  require_oom_options(operation, settings);
+  require_options(operation, options);
+  return {operation, layout_of(operation, lengths, options), options, settings};
+}
+
+}  // namespace
 
 OomReport sweep_oom(const Step& step, const Lengths& lengths, const Options& options,
                     const OomOptions& sweep) {
-  using namespace detail;
-  constexpr std::string_view kOperation = "sweep_oom";
-  require_sweep(kOperation, options, sweep);
-  const Layout layout = layout_of(kOperation, lengths, options);
-  return sweep_faults(kOperation, sweep, 1, [&](const FaultPlan& plan) -> FaultRun {
-    Trial trial(kOperation, layout, options);
-    Injector injector(plan);
-    const auto ended_by = [&](const std::string& error) -> FaultRun {
-      if (injector.log().faults == 0) throw;
-      return {injector.log(), std::nullopt, error};
-    };
-    try {
-      run_with_faults(trial, step, injector);
-    } catch (const c10::Error& error) {
-      return ended_by(error.msg());
-    } catch (const std::exception& error) {
-      return ended_by(error.what());
-    }
-    return {injector.log(), make_report(trial.result(step.takes_optimizer())), ""};
-  });
+  return checked_sweep("sweep_oom", lengths, options, sweep).in_this_process(step);
+}
+
+OomReport sweep_oom_ddp(const RankStep& step, const Lengths& lengths, const Ranks& ranks,
+                        const Options& options, const OomOptions& sweep,
+                        std::source_location place) {
+  const Sweep checked = checked_sweep("sweep_oom_ddp", lengths, options, sweep);
+  const Launcher launch = launcher_of(checked.operation, ranks, step.type(), place);
+  try {
+    return sweep_from_rank(
+        launch(checked.layout, [&](Rank& rank) { return checked.on_rank(step, rank); }).front());
+  } catch (const RankFailure& failure) {
+    // Running out of time may say nothing about the fault at which it happened.
+    if (failure.kind() == RankFailure::Kind::timed_out) throw;
+    if (const auto broken = sweep_from_failure(failure.what())) return *broken;
+    throw;
+  }
 }
 
 }  // namespace xray

@@ -3,6 +3,7 @@
 #include <torch/optim/sgd.h>
 
 #include <functional>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -14,11 +15,20 @@ inline bool& instrument_at_work() {
   return at_work;
 }
 
-/// An optimizer that changes nothing: step() calls `on_step` to look at what it was handed.
+/// Sets instrument_at_work() for as long as it lives.
+struct InstrumentAtWork {
+  bool before = std::exchange(instrument_at_work(), true);
+  ~InstrumentAtWork() { instrument_at_work() = before; }
+};
+
+/// An SGD whose step() calls `on_step` once it has its gradient. Without a rate it changes nothing.
 class RecordingOptimizer : public torch::optim::SGD {
  public:
-  RecordingOptimizer(const std::vector<torch::Tensor>& parameters, std::function<void()> on_step)
-      : SGD(parameters, torch::optim::SGDOptions(1e-3)), on_step_(std::move(on_step)) {}
+  RecordingOptimizer(const std::vector<torch::Tensor>& parameters, std::function<void()> on_step,
+                     std::optional<double> rate = {})
+      : SGD(parameters, torch::optim::SGDOptions(rate.value_or(1e-3))),
+        on_step_(std::move(on_step)),
+        applies_(rate.has_value()) {}
 
   torch::Tensor step(LossClosure closure = nullptr) override {
     torch::Tensor loss;
@@ -26,16 +36,15 @@ class RecordingOptimizer : public torch::optim::SGD {
       const torch::AutoGradMode with_gradients(true);
       loss = closure();
     }
-    struct AtWork {
-      bool before = std::exchange(instrument_at_work(), true);
-      ~AtWork() { instrument_at_work() = before; }
-    } at_work;
+    const InstrumentAtWork at_work;
     on_step_();
+    if (applies_) SGD::step();
     return loss;
   }
 
  private:
   std::function<void()> on_step_;
+  bool applies_;
 };
 
 }  // namespace xray::detail

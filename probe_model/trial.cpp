@@ -1,8 +1,8 @@
 #include "probe_model/trial.hpp"
 
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/torch.h>
-
-#include <mutex>
 
 #include "probe_model/autocast.hpp"
 #include "probe_model/large_tensors.hpp"
@@ -10,195 +10,199 @@
 #include "probe_model/recording_optimizer.hpp"
 #include "probe_model/types.hpp"
 #include "probe_model/versions.hpp"
-#include "xray/report/reading_causes.hpp"
-#include "xray/support/require.hpp"
-#include "xray/tracing/sequence_finder.hpp"
 
 namespace xray::detail {
 namespace {
 
-torch::Dtype dtype_of(const Options& options) {
-  return options.dtype.value_or(options.autocast ? torch::kFloat32 : torch::kFloat64);
+/// A tensor's values as contiguous float64 on the CPU. An undefined tensor has none.
+class Doubles {
+ public:
+  explicit Doubles(const torch::Tensor& tensor, int64_t start = 0, int64_t columns = INT32_MAX) {
+    if (!tensor.defined()) return;
+    values_ = tensor.detach()
+                  .to_dense()
+                  .slice(1, start, start + columns)
+                  .to(torch::kCPU, torch::kFloat64)
+                  .contiguous();
+  }
+
+  operator std::span<const double>() const {
+    if (!values_.defined()) return {};
+    return {values_.const_data_ptr<double>(), static_cast<size_t>(values_.numel())};
+  }
+
+ private:
+  torch::Tensor values_;
+};
+
+ProbeWeights planted_for(std::string_view operation, const Batch& batch, const Options& options,
+                         const std::optional<LoopOptions>& updating) {
+  require_options(operation, options);
+  ProbeSettings settings = probe_settings_of(operation, options);
+  if (updating) settings.shrink = shrink_for(*updating);
+  return make_probe_weights(batch, settings);
+}
+
+std::optional<double> rate_of(const torch::optim::Optimizer& optimizer,
+                              const torch::Tensor& parameter) {
+  for (const auto& group : optimizer.param_groups()) {
+    for (const torch::Tensor& held : group.params()) {
+      if (held.is_same(parameter)) return group.options().get_lr();
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace
 
-torch::Tensor as_doubles(const torch::Tensor& tensor) {
-  if (!tensor.defined()) return tensor;
-  return tensor.detach().to_dense().to(torch::kCPU, torch::kFloat64).contiguous();
-}
-
-std::span<const double> span_of(const torch::Tensor& doubles) {
-  if (!doubles.defined()) return {};
-  return {static_cast<const double*>(doubles.const_data_ptr()),
-          static_cast<size_t>(doubles.numel())};
-}
-
-Layout layout_of(std::string_view operation, const Lengths& lengths, const Options& options) {
-  return make_layout(operation, lengths.values(),
-                     {options.prompts, options.adds_bos, options.adds_eos, options.ends_with_eos,
-                      options.bos_id, options.eos_id, options.boundary_targets, options.seed});
-}
-
-ProbeSettings probe_settings_of(std::string_view operation, const Options& options) {
-  const torch::Dtype dtype = dtype_of(options);
-  const auto stored = precision_of(dtype);
-  require(stored.has_value(), operation,
-          ": dtype must be float64, float32, float16 or bfloat16, but is ", dtype, ".");
-  if (!options.autocast) return {*stored, *stored};
-  const auto computed = precision_of(*options.autocast);
-  require(computed && is_half(*computed), operation,
-          ": autocast must be bfloat16 or float16, but is ", *options.autocast, ".");
-  require(dtype != torch::kFloat64, operation,
-          ": autocast leaves float64 untouched. Use it with dtype float32.");
-  return {*stored, *computed};
-}
-
-TokenLoss loss_of(std::string_view operation, const Options& options) {
-  TokenLoss loss{options.temperature, options.soft_cap, options.label_smoothing, options.z_loss};
-  require_loss(operation, loss);
-  return loss;
-}
-
-struct Trial::State {
-  Batch batch;
-  SequenceFinder finder{batch};
-  TokenLoss loss;
-  ProbeWeights planted;
-  Precision coarsest = Precision::float64;
-  std::optional<double> tolerance;
-
-  std::shared_ptr<Probe> probe;
-  std::vector<torch::Tensor> as_planted;
-  std::unique_ptr<RecordingOptimizer> optimizer;
-  std::vector<Reading> updates;
-
-  std::mutex forward_mutex;
-  std::vector<std::vector<int>> passes;
-  std::vector<int> pass_positions;
-
-  void note_forward(const torch::Tensor& input_ids) {
-    if (!torch::GradMode::is_enabled()) return;
-    const torch::Tensor ids = input_ids.to(torch::kCPU, torch::kInt64).contiguous();
-    const std::lock_guard lock(forward_mutex);
-    passes.push_back(finder.find(
-        {static_cast<const int64_t*>(ids.const_data_ptr()), static_cast<size_t>(ids.numel())}));
-    pass_positions.push_back(ids.numel());
-    const auto autocast = Autocast::current(input_ids.device().type());
-    if (autocast && probe->head_weight().scalar_type() != torch::kFloat64) {
-      coarsest = std::max(coarsest, precision_of(*autocast).value_or(coarsest));
-    }
-  }
-
-  /// The embedding, the final norm and the head are exact in every type, so a cast keeps them.
-  bool is_as_planted() const {
-    const std::vector<torch::Tensor> now = probe->parameters();
-    for (size_t i = 0; i < as_planted.size(); ++i) {
-      if (!now[i].equal(as_planted[i].to(now[i]))) return false;
-    }
-    return true;
-  }
-};
-
 Trial::Trial(std::string_view operation, Layout layout, const Options& options,
-             std::optional<double> shrink) {
-  ProbeSettings probe_settings = probe_settings_of(operation, options);
-  probe_settings.shrink = shrink;
-  const TokenLoss loss = loss_of(operation, options);
-  require(!options.tolerance || (*options.tolerance >= 0 && std::isfinite(*options.tolerance)),
-          operation, ": the tolerance must be finite and at least 0, but is ",
-          options.tolerance.value_or(0), ".");
-  require(options.device.is_cpu() || at::getAccelerator() == options.device.type(), operation,
-          ": this LibTorch has no device ", options.device, ".");
-
-  state_.reset(new State{.batch = make_batch(std::move(layout)), .loss = loss});
-  State& state = *state_;
-  state.planted = make_probe_weights(state.batch, probe_settings);
-  state.coarsest = std::max(probe_settings.stored, probe_settings.computed);
-  state.tolerance = options.tolerance;
-  state.probe =
-      isolated_probe(state.planted, {dtype_of(options), options.autocast, options.device});
-  for (const torch::Tensor& parameter : state.probe->parameters()) {
-    state.as_planted.push_back(parameter.detach().clone());
+             const std::optional<LoopOptions>& updating)
+    : batch_(make_batch(std::move(layout))),
+      planted_(planted_for(operation, batch_, options, updating)),
+      probe_(isolated_probe(planted_, {dtype_of(options), options.autocast, options.device})),
+      recorder_(batch_, planted_, loss_of(operation, options), options.tolerance, updating),
+      updating_(updating.has_value()),
+      coarsest_(probe_settings_of(operation, options).computed),
+      parameters_(probe_->parameters()) {
+  ProbeState& inside = probe_->state();
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    planted_values_.push_back(parameters_[i].detach().clone());
+    if (parameters_[i].is_same(inside.embedding)) embedding_ = i;
+    if (parameters_[i].is_same(inside.head)) head_ = i;
   }
-  ProbeState& inside = state.probe->state();
-  inside.shortcut = !state.batch.unique_ids;
-  inside.on_forward = [&state](const torch::Tensor& ids, const Inputs&) {
-    state.note_forward(ids);
-  };
-  state.optimizer = std::make_unique<RecordingOptimizer>(std::vector{inside.embedding, inside.head},
-                                                         [this, &state] {
-                                                           state.updates.push_back(read_now());
-                                                           state.passes.clear();
-                                                           state.pass_positions.clear();
-                                                         });
+  inside.shortcut = !batch_.unique_ids;
+  inside.on_forward = [this](const torch::Tensor& ids, const Inputs&) { on_forward(ids); };
+  optimizer_ = std::make_unique<RecordingOptimizer>(
+      std::vector{inside.embedding, inside.head}, [this] { on_step(); },
+      updating ? std::optional(updating->lr.value_or(1)) : std::nullopt);
 }
 
-Trial::~Trial() { state_->probe->state().on_forward = nullptr; }
+Trial::~Trial() { probe_->state().on_forward = nullptr; }
 
-const Batch& Trial::batch() const { return state_->batch; }
-const ProbeWeights& Trial::planted() const { return state_->planted; }
-Probe& Trial::probe() { return *state_->probe; }
-torch::optim::Optimizer& Trial::optimizer() { return *state_->optimizer; }
-const std::vector<Reading>& Trial::updates() const { return state_->updates; }
+void Trial::run_step(const Step& step) {
+  run([&] { step(*probe_, batch_.sequences, *optimizer_); });
+  end(step.takes_optimizer());
+}
 
 void Trial::run(const std::function<void()>& body) {
   // This turns gradients on, too.
   const c10::InferenceMode not_inference(false);
-  const BackwardTypes types(state_->coarsest);
-  const Batch& batch = state_->batch;
+  const BackwardTypes types(coarsest_);
   std::optional<AllocatorTap> tap;
-  if (batch.layout.slots.size() * batch.vocab * sizeof(double) >= kLargeTensor) {
+  if (batch_.layout.slots.size() * batch_.vocab * sizeof(double) >= kLargeTensor) {
     tap.emplace(recycle_large_tensors());
   }
+  const torch::Tensor& embedding = parameters_[embedding_];
+  const torch::Tensor& head = parameters_[head_];
+  const unsigned on_embedding =
+      embedding.register_hook([this](const torch::Tensor& added) { on_gradient(added, true); });
+  const unsigned on_head =
+      head.register_hook([this](const torch::Tensor& added) { on_gradient(added, false); });
+  const auto unhook = c10::make_scope_exit([&] {
+    embedding.remove_hook(on_embedding);
+    head.remove_hook(on_head);
+  });
   body();
 }
 
-Reading Trial::read(const torch::Tensor& embedding, const torch::Tensor& head) const {
-  const State& state = *state_;
-  const torch::Tensor embedding_values = as_doubles(embedding);
-  const torch::Tensor head_values = as_doubles(head);
-  const Precision stored =
-      precision_of(state.probe->head_weight().scalar_type()).value_or(Precision::bfloat16);
-  Reading reading = read_gradients(
-      state.batch, state.planted, state.loss,
-      {span_of(embedding_values), span_of(head_values), stored, state.coarsest, state.tolerance});
-  if (state.finder.complete() && !state.passes.empty()) {
-    reading.split = {state.passes};
-    reading.pass_positions = state.pass_positions;
-  }
-  reading.versions["libtorch"] = libtorch_version();
-  return reading;
+void Trial::end(bool was_given_optimizer) {
+  const InstrumentAtWork at_work;
+  report_sample(&TrialRecorder::gradient_seen);
+  undo_update();
+  recorder_.end({Doubles(parameters_[embedding_].grad()), Doubles(parameters_[head_].grad())},
+                condition(), was_given_optimizer);
 }
 
-torch::Tensor Trial::head_gradient() const {
-  const torch::Tensor head = state_->probe->head_weight();
-  if (!head.requires_grad()) return {};
-  return head.grad().defined() ? head.grad() : torch::zeros_like(head);
+Reading Trial::read(const torch::Tensor& embedding, const torch::Tensor& head) const {
+  return recorder_.read({Doubles(embedding), Doubles(head)}, condition());
 }
 
 Reading Trial::read_now() const {
-  const ProbeState& inside = state_->probe->state();
-  Reading reading = read(inside.embedding.grad(), head_gradient());
-  if (!state_->is_as_planted()) return without_reading(reading, reading_cause::weights_changed());
-  if (!inside.embedding.requires_grad())
-    return without_reading(reading, reading_cause::frozen_embedding());
-  if (!inside.head.requires_grad()) reading.blind_spots.emplace_back("the frozen head's gradient");
-  return reading;
+  return read(parameters_[embedding_].grad(), parameters_[head_].grad());
 }
 
-Reading Trial::result(bool had_optimizer) const {
-  const std::vector<Reading>& all = state_->updates;
-  if (!all.empty()) {
-    // An optimizer of the step's own may have run after the watched one.
-    if (!state_->is_as_planted()) return without_reading(all[0], reading_cause::weights_changed());
-    return as_one_update(all);
+ProbeCondition Trial::condition() const {
+  ProbeCondition now{
+      .stored = precision_of(parameters_[head_].scalar_type()).value_or(Precision::bfloat16),
+      .coarsest = coarsest_,
+      .embedding_trainable = parameters_[embedding_].requires_grad(),
+      .head_trainable = parameters_[head_].requires_grad(),
+      .versions = {{"libtorch", libtorch_version()}}};
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    if (is_as_planted(i)) continue;
+    now.as_planted = false;
+    now.head_as_planted &= i != head_;
   }
-  Reading reading = read_now();
-  if (had_optimizer && !reading.no_reading) {
-    reading.findings.push_back(reading_cause::gradient_never_applied());
+  return now;
+}
+
+/// The embedding, the final norm and the head are exact in every type, so a cast keeps them.
+bool Trial::is_as_planted(size_t parameter) const {
+  return parameters_[parameter].equal(planted_values_[parameter].to(parameters_[parameter]));
+}
+
+void Trial::report_sample(void (TrialRecorder::*event)(const Matrices&)) {
+  constexpr int kColumns = TrialRecorder::kSampleColumns;
+  (recorder_.*
+   event)({Doubles(parameters_[embedding_].grad(), recorder_.embedding_sample_start(), kColumns),
+           Doubles(parameters_[head_].grad(), recorder_.head_sample_start(), kColumns)});
+}
+
+void Trial::on_forward(const torch::Tensor& input_ids) {
+  const std::lock_guard lock(mutex_);
+  const InstrumentAtWork at_work;
+  undo_update();
+  if (!torch::GradMode::is_enabled()) return;
+  const auto autocast = Autocast::current(input_ids.device().type());
+  if (autocast && probe_->head_weight().scalar_type() != torch::kFloat64) {
+    coarsest_ = std::max(coarsest_, precision_of(*autocast).value_or(coarsest_));
   }
-  return reading;
+  if (updating_) recorder_.check_probe(condition());
+  const torch::Tensor ids = input_ids.to(torch::kCPU, torch::kInt64).contiguous();
+  recorder_.forward({ids.const_data_ptr<int64_t>(), static_cast<size_t>(ids.numel())});
+}
+
+void Trial::on_gradient(const torch::Tensor& gradient, bool of_embedding) {
+  const std::lock_guard lock(mutex_);
+  const InstrumentAtWork at_work;
+  if (updating_) {
+    const Doubles added(gradient);
+    recorder_.pass_gradient(of_embedding ? Matrices{.embedding = added} : Matrices{.head = added});
+  }
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (std::exchange(backward_pass_, pass) == pass) return;
+  report_sample(&TrialRecorder::begin_backward);
+  const bool unchanged = updating_ && is_as_planted(embedding_);
+  torch::autograd::Engine::get_default_engine().queue_callback([this, unchanged] {
+    const std::lock_guard at_end(mutex_);
+    const InstrumentAtWork still_at_work;
+    report_sample(&TrialRecorder::end_backward);
+    if (unchanged && !is_as_planted(embedding_)) recorder_.changed_in_backward();
+  });
+}
+
+void Trial::on_step() {
+  const std::lock_guard lock(mutex_);
+  undo_update();
+  report_sample(&TrialRecorder::gradient_seen);
+  const Doubles embedding(parameters_[embedding_].grad());
+  const Doubles head(parameters_[head_].grad());
+  const auto step_of = [&](size_t i, const Doubles& gradient) -> std::optional<ParameterStep> {
+    const auto rate = rate_of(*optimizer_, parameters_[i]);
+    return rate ? std::optional(ParameterStep{gradient, rate}) : std::nullopt;
+  };
+  recorder_.step(step_of(embedding_, embedding), step_of(head_, head), condition());
+}
+
+void Trial::undo_update() {
+  if (!updating_ || is_as_planted(embedding_)) return;
+  const torch::Tensor& embedding = parameters_[embedding_];
+  recorder_.weights_moved({Doubles(embedding), Doubles(parameters_[head_])}, condition());
+  const c10::InferenceMode not_inference(false);
+  planted_values_[embedding_] =
+      torch::tensor(recorder_.planted_embedding(), torch::kFloat64).view(embedding.sizes());
+  // Writing through data() keeps a graph usable that has saved a parameter.
+  for (size_t i = 0; i < parameters_.size(); ++i) parameters_[i].data().copy_(planted_values_[i]);
 }
 
 }  // namespace xray::detail

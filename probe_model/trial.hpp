@@ -1,57 +1,70 @@
-// One run of a step on a planted probe: what every measurement of weights is built from.
+// Runs a step on the probe, and reports what it does to the core's TrialRecorder.
 #pragma once
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string_view>
 #include <vector>
 
-#include "token_xray/measure.hpp"
-#include "xray/readout/readout.hpp"
+#include "probe_model/core_options.hpp"
+#include "xray/trial/trial_recorder.hpp"
 
 namespace xray::detail {
 
-/// The parts of the options that the core understands. Errors name `operation`.
-Layout layout_of(std::string_view operation, const Lengths& lengths, const Options& options);
-ProbeSettings probe_settings_of(std::string_view operation, const Options& options);
-TokenLoss loss_of(std::string_view operation, const Options& options);
-
-/// A tensor as contiguous float64 on the CPU, and the numbers in such a one. Both take undefined.
-torch::Tensor as_doubles(const torch::Tensor& tensor);
-std::span<const double> span_of(const torch::Tensor& doubles);
-
 class Trial {
  public:
-  /// Of the options, this reads the loss, the types, the device and the tolerance.
+  /// With `updating`, the updates really happen, and are undone before the next forward pass.
   Trial(std::string_view operation, Layout layout, const Options& options,
-        std::optional<double> shrink = {});
+        const std::optional<LoopOptions>& updating = {});
   ~Trial();
 
-  const Batch& batch() const;
-  const ProbeWeights& planted() const;
-  Probe& probe();
-  /// Takes a reading at each step() and leaves the weights alone.
-  torch::optim::Optimizer& optimizer();
+  const Batch& batch() const { return batch_; }
+  const ProbeWeights& planted() const { return planted_; }
+  Probe& probe() { return *probe_; }
+  /// The optimizer that a step with a third argument is handed.
+  torch::optim::Optimizer& optimizer() { return *optimizer_; }
+  /// It has the results after end().
+  TrialRecorder& recorder() { return recorder_; }
 
-  /// Calls the user's code with gradients on, and notes the types that its backward passes use.
+  /// Calls the user's code with gradients on.
   void run(const std::function<void()>& body);
+  void end(bool was_given_optimizer);
+  /// Both, for a step on the batch's sequences.
+  void run_step(const Step& step);
 
-  /// Undefined for a frozen head, and zero for one that the loss has left out.
-  torch::Tensor head_gradient() const;
-  /// The probe's gradient as it is now, with the forward passes since the last update as the split.
-  Reading read_now() const;
-  /// The same for other tensors in the shape of the embedding and the head. `head` may be
-  /// undefined.
+  /// Reads any tensors in the shape of the embedding and the head as if they were their gradients.
   Reading read(const torch::Tensor& embedding, const torch::Tensor& head) const;
-  /// One reading for each call of optimizer().step().
-  const std::vector<Reading>& updates() const;
-
-  /// The reading of a step that should have made one update, or at most one without an optimizer.
-  Reading result(bool had_optimizer) const;
+  Reading read_now() const;
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  ProbeCondition condition() const;
+  bool is_as_planted(size_t parameter) const;
+  /// Calls one of the recorder's events with a sample of the gradient.
+  void report_sample(void (TrialRecorder::*event)(const Matrices&));
+  void on_forward(const torch::Tensor& input_ids);
+  void on_gradient(const torch::Tensor& gradient, bool of_embedding);
+  void on_step();
+  /// If the embedding has changed, reports that and puts the planted values back.
+  void undo_update();
+
+  Batch batch_;
+  ProbeWeights planted_;
+  std::shared_ptr<Probe> probe_;
+  TrialRecorder recorder_;
+  bool updating_;
+  Precision coarsest_;
+  std::unique_ptr<torch::optim::Optimizer> optimizer_;
+
+  /// Passes may run on several threads.
+  std::mutex mutex_;
+  /// Every parameter, with the values that it is to have in a forward pass.
+  std::vector<torch::Tensor> parameters_;
+  std::vector<torch::Tensor> planted_values_;
+  size_t embedding_ = 0;
+  size_t head_ = 0;
+  /// The id of the last backward pass that reached the probe.
+  int backward_pass_ = -1;
 };
 
 }  // namespace xray::detail

@@ -9,17 +9,15 @@ __version__: str = _core.version()
 
 if TYPE_CHECKING:
     from token_xray import intended as intended
-    from token_xray._api.ddp import xray_ddp as xray_ddp
     from token_xray._api.leaks import leaks as leaks
     from token_xray._api.measure import xray as xray
+    from token_xray._api.measure import xray_ddp as xray_ddp
     from token_xray._api.measure import xray_updates as xray_updates
     from token_xray._api.oom import OomReport as OomReport
     from token_xray._api.oom import assert_survives_oom as assert_survives_oom
     from token_xray._api.oom import sweep_oom as sweep_oom
     from token_xray._api.samples import xray_samples as xray_samples
     from token_xray._api.trainer import xray_trainer as xray_trainer
-    from token_xray._api.updates import Epoch as Epoch
-    from token_xray._api.updates import Update as Update
     from token_xray._api.updates import measure_ddp_update as measure_ddp_update
     from token_xray._api.updates import measure_epoch as measure_epoch
     from token_xray._api.updates import measure_update as measure_update
@@ -30,15 +28,17 @@ if TYPE_CHECKING:
     from token_xray._ranks.rank_states import RankFailure as RankFailure
     from token_xray._results.leak_report import LeakReport as LeakReport
     from token_xray._results.report import Report as Report
+    from token_xray._results.updates import Epoch as Epoch
+    from token_xray._results.updates import Update as Update
 
 # Each name's module is imported on first use, so that the closed forms need no torch.
 _HOMES = {
-    "Epoch": "_api.updates",
+    "Epoch": "_results.updates",
     "LeakReport": "_results.leak_report",
     "OomReport": "_api.oom",
     "RankFailure": "_ranks.rank_states",
     "Report": "_results.report",
-    "Update": "_api.updates",
+    "Update": "_results.updates",
     "assert_survives_oom": "_api.oom",
     "completions": "_objectives.sample_batches",
     "intended": "intended",
@@ -51,7 +51,7 @@ _HOMES = {
     "sweep_oom": "_api.oom",
     "unpaired_preferences": "_objectives.sample_batches",
     "xray": "_api.measure",
-    "xray_ddp": "_api.ddp",
+    "xray_ddp": "_api.measure",
     "xray_samples": "_api.samples",
     "xray_trainer": "_api.trainer",
     "xray_updates": "_api.measure",

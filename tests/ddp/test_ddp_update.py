@@ -1,6 +1,5 @@
 import functools
 
-import pytest
 import torch
 import torch.distributed as dist
 from token_xray import measure_ddp_update, measure_epoch, measure_update
@@ -29,6 +28,15 @@ def test_an_average_over_ranks_that_is_not_undone():
     assert (verdict.causes[0].id, verdict.enters) == ("world-factor", "gradient")
 
 
+def test_an_epoch_on_new_ranks_that_drops_its_short_window():
+    def loop(model, sequences):
+        step(model, sequences[:4])
+
+    epoch = measure_epoch(loop, [*LENGTHS, 7], world=2)
+    assert epoch.times_trained == [1, 1, 1, 1, 0]
+    assert epoch.check_epoch().causes[0].id == "dropped-sequences"
+
+
 def in_a_process_group():
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -45,8 +53,7 @@ def in_a_process_group():
             for weight in (model.get_input_embeddings().weight, model.lm_head.weight):
                 weight.data -= weight.grad
 
-    with pytest.raises(ValueError, match="an epoch is read in one process"):
-        measure_epoch(step, LENGTHS)
+    measure_epoch(step, LENGTHS).assert_epoch()
     zero = functools.partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD)
     steps = (step, functools.partial(step, make=zero), drifting, sharded)
     verdicts = [measure_update(each, LENGTHS).check_update() for each in steps]

@@ -193,6 +193,31 @@ TEST(Optimizer, MustStepExactlyOnce) {
   EXPECT_EQ(stepping(2), "several-updates");
 }
 
+TEST(Optimizer, GradientAfterTheLastStepFailsEveryMeasurement) {
+  const auto again = [](Probe& model, const Sequences& sequences, Optimizer& optimizer) {
+    token_mean(model, sequences);
+    optimizer.step();
+    token_mean(model, sequences);
+  };
+  EXPECT_EQ(cause(measure(again)), "gradient-never-applied");
+  EXPECT_EQ(xray::check_update(xray::measure_update(again)).causes.at(0).id,
+            "gradient-never-applied");
+  EXPECT_EQ(xray::check_epoch(xray::measure_epoch(again)).causes.at(0).id,
+            "gradient-never-applied");
+}
+
+TEST(Optimizer, AGradientThatIsOnlyReturnedIsNotLeftOver) {
+  const auto diagnoses = [](Probe& model, const Sequences& sequences, Optimizer& optimizer) {
+    token_mean(model, sequences);
+    optimizer.step();
+    const torch::Tensor ids = row(sequences[0]);
+    torch::autograd::grad({model.loss(ids, ids)}, {model.parameters()[0], model.head_weight()});
+  };
+  EXPECT_TOKEN_MEAN(measure(diagnoses));
+  EXPECT_UPDATE(xray::measure_update(diagnoses));
+  EXPECT_EPOCH(xray::measure_epoch(diagnoses));
+}
+
 TEST(NoReading, SaysWhy) {
   const auto after = [](const std::function<void(Probe&)>& spoil) {
     const xray::Report report = measure([&](Probe& model, const Sequences& sequences) {

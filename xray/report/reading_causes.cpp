@@ -39,6 +39,35 @@ Cause frozen_embedding() {
       "leave the embedding in place and trainable during the measurement."};
 }
 
+Cause tied_embeddings() {
+  return {
+      "tied-embeddings",
+      "the step tied the probe's head to its embedding, so their gradients cannot be told apart.",
+      "leave the probe untied; tying does not change a token's weight."};
+}
+
+Cause noisy_hidden_state() {
+  return {"noisy-hidden-state",
+          "the step added noise to the probe's hidden state or dropped parts of it, as NEFTune and "
+          "hidden dropout do.",
+          "turn that off for this test; it does not change a token's weight."};
+}
+
+Cause undeclared_float16() {
+  return {
+      "undeclared-float16",
+      "the step ran in float16, where the gradient of a probe made for another type underflows.",
+      "pass dtype=torch.float16 or autocast=torch.float16."};
+}
+
+Cause clipped_early() {
+  return {
+      "clipped-early",
+      "the step clipped the gradient and then ran backward again, so whenever clipping is active "
+      "the earlier micro-batches lose weight.",
+      "clip once, after the last micro-batch."};
+}
+
 Cause several_updates(int updates) {
   return {"several-updates",
           text("the step made ", updates, " optimizer updates, but its sequences are one update."),

@@ -1,4 +1,4 @@
-// What spoils a reading, in the words that every front end uses.
+// Why a step gives no reading, or fails whatever its weights are.
 #pragma once
 
 #include "token_xray/verdict.hpp"
@@ -11,9 +11,13 @@ Cause zero_gradient();
 Cause not_finite();
 Cause weights_changed();
 Cause frozen_embedding();
+Cause tied_embeddings();
+Cause noisy_hidden_state();
+Cause undeclared_float16();
 
 // Findings.
 Cause several_updates(int updates);
 Cause gradient_never_applied();
+Cause clipped_early();
 
 }  // namespace xray::detail::reading_cause

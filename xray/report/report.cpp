@@ -43,7 +43,15 @@ Reading as_one_update(const std::vector<Reading>& updates) {
     }
     sum.pass_positions.clear();
   }
+  sum.findings.clear();
   if (updates.size() > 1) sum.findings.push_back(reading_cause::several_updates(updates.size()));
+  for (const Reading& update : updates) {
+    for (const Cause& finding : update.findings) {
+      if (std::ranges::count(sum.findings, finding.id, &Cause::id) == 0) {
+        sum.findings.push_back(finding);
+      }
+    }
+  }
   return sum;
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "xray/report/reading_causes.hpp"
 #include "xray/report/select_sequences.hpp"
 #include "xray/report/weight_table.hpp"
 #include "xray/support/format.hpp"
@@ -101,6 +102,10 @@ UpdateVerdict judge_coverage(const Epoch& epoch, int epochs) {
     if (times[i] > epochs) repeated.push_back(i);
   }
   if (!missing.empty()) name_missing(record, missing, times, epochs, verdict);
+  if (missing.empty() && record.unapplied) {
+    verdict.enters = Stage::update;
+    verdict.causes.push_back(reading_cause::gradient_never_applied());
+  }
   if (!repeated.empty()) {
     if (missing.empty()) verdict.enters = Stage::gradient;
     verdict.causes.push_back(

@@ -56,6 +56,19 @@ Cause not_reduced_yet() {
           "step the optimizer that the measurement watches, or judge the update alone."};
 }
 
+Cause clipped() {
+  return {"clipped",
+          "clipping scaled the gradient, so the size of the update says nothing about the weights.",
+          "pass clipping=True to judge their proportions, or turn clipping off."};
+}
+
+Cause replaced_parameters() {
+  return {"replaced-parameters",
+          "the step put other tensors in the place of the probe's embedding or head, as FSDP does, "
+          "so their change cannot be followed.",
+          "measure the update without that wrapper, or the gradient alone with xray."};
+}
+
 Cause optimizer_in_backward(int updates) {
   return {"optimizer-in-backward",
           text("the optimizer steps inside each backward pass, so accumulation does nothing: ",
@@ -93,6 +106,12 @@ Cause head_update() {
       "the head does not move by its gradient times the learning rate, as the embedding does.",
       "give the optimizer every trainable parameter. An optimizer that the measurement does not "
       "see must use one rate for all of them."};
+}
+
+Cause uneven_ranks() {
+  return {"ranks-disagree",
+          "some ranks made more updates than others, so the replicas drift apart.",
+          "step on every rank in every window, even on one that has run out of sequences."};
 }
 
 Cause declared_rate(double factor) {

@@ -1,5 +1,4 @@
-// What goes wrong between the backward pass and the weights, in the words that every front end
-// uses.
+// What goes wrong between the backward pass and the weights.
 #pragma once
 
 #include <optional>
@@ -19,6 +18,8 @@ Cause changed_without_gradient();
 Cause copy_too_coarse();
 Cause underflow();
 Cause not_reduced_yet();
+Cause clipped();
+Cause replaced_parameters();
 
 // Faults.
 Cause optimizer_in_backward(int updates);
@@ -26,6 +27,7 @@ Cause short_window(int microbatches, int window);
 Cause clipped_inside_accumulation();
 Cause one_microbatch_only(bool first, int microbatches);
 Cause head_update();
+Cause uneven_ranks();
 Cause declared_rate(double factor);
 Cause stale_gradient(const std::vector<int>& sequences);
 Cause low_precision_accumulator(std::optional<Precision> type);

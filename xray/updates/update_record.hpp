@@ -44,8 +44,19 @@ struct EpochRecord {
   std::optional<Cause> no_reading;
   /// Sequences that ran backward after the last update.
   std::vector<int> leftover;
+  /// Whether the probe got gradient after the last update.
+  bool unapplied = false;
 };
 
 Update make_update(UpdateRecord record);
+
+/// Whether the reading is of the declared loss and nothing else.
+inline bool is_pure(const Reading& reading) {
+  return !reading.no_reading && reading.residual <= reading.tolerance;
+}
+
+/// From an epoch whose updates have a row for every sequence, one whose updates have rows for their
+/// own sequences only.
+Epoch with_own_rows(const Epoch& whole);
 
 }  // namespace xray::detail

@@ -17,12 +17,9 @@ namespace {
 
 /// Makes the gradient's norm about 1,400 / √N.
 constexpr double kShrinkForClipping = 0x1p-10;
-/// Rounding turns an id's gradient by less than this cosine, and an adaptive optimizer by more.
-constexpr double kTurned = 0.9;
-
-bool is_pure(const Reading& reading) {
-  return !reading.no_reading && reading.residual <= reading.tolerance;
-}
+/// The cosine between an id's gradient and its update stays above this under rounding, and falls
+/// below it under an adaptive optimizer.
+constexpr double kLeastSgdCosine = 0.9;
 
 void add_to(std::vector<double>& sum, std::span<const double> values) {
   if (values.empty()) return;
@@ -34,7 +31,7 @@ void add_to(std::vector<double>& sum, std::span<const double> values) {
 bool has_momentum(const UpdateRecord& record, const Weights& previous) {
   const Reading& gradient = record.gradient();
   if (previous.empty() || gradient.no_reading || record.applied.no_reading) return false;
-  // Where there are sequences that only the update has, they show it under any normaliser.
+  // Sequences that are in the update but not in its gradient show momentum most clearly.
   std::vector<int> rows = without(weighted_sequences(record.applied), weighted_sequences(gradient));
   if (rows.empty()) rows = record.sequences;
   Reading rest = record.applied;
@@ -51,52 +48,9 @@ bool has_momentum(const UpdateRecord& record, const Weights& previous) {
   return share > margin && share < 1 - margin && comparison.against(before, share).fits;
 }
 
-/// Keeps the rows of `members`, which are among the record's sequences.
-void restrict_to(UpdateRecord& record, const std::vector<int>& members) {
-  std::vector<int> rows;
-  int targets = 0;
-  for (const int i : members) {
-    rows.push_back(std::ranges::lower_bound(record.sequences, i) - record.sequences.begin());
-    targets += record.applied.targets[rows.back()];
-  }
-  if (targets == 0) return;
-  record.sequences = members;
-  record.backward = only_sequences(record.backward, rows);
-  record.applied = only_sequences(record.applied, rows);
-  if (record.handed) record.handed = only_sequences(*record.handed, rows);
-}
-
-/// A forward pass that no backward pass follows, as for an evaluation, is no part of an update.
-std::vector<int> members_of(const UpdateRecord& record) {
-  std::vector<int> members =
-      either(weighted_sequences(record.applied),
-             either(weighted_sequences(record.backward), weighted_sequences(record.gradient())));
-  if (record.backward.split.empty()) return members;
-  for (const auto& pass : record.backward.split[0]) {
-    const auto is_member = [&](int i) { return std::ranges::binary_search(members, i); };
-    if (is_pure(record.backward) && std::ranges::none_of(pass, is_member)) continue;
-    for (const int i : pass) members = either(members, {i});
-  }
-  return members;
-}
-
-/// Sequences that were backpropagated in vain, and that a later update trains, were put off, as
-/// after a skipped step. The count of how often each is trained decides on those, and on an
-/// earlier epoch's leftover.
-void drop_postponed(std::vector<UpdateRecord>& records, const std::vector<int>& leftover) {
-  std::vector<int> later = leftover;
-  for (auto record = records.rbegin(); record != records.rend(); ++record) {
-    const std::vector<int> trained = record->among_all(weighted_sequences(record->applied));
-    const std::vector<int> lost = without(record->sequences, trained);
-    if (!trained.empty() && !lost.empty()) {
-      restrict_to(*record, either(trained, without(lost, later)));
-    }
-    later = either(later, trained);
-  }
-}
-
-/// After a change that no gradient explains, the other changes may not be whole updates either.
-const UpdateRecord* first_tampered(const std::vector<UpdateRecord>& records) {
+/// The first change of the weights that no gradient explains. A loop that makes one, by loading or
+/// averaging weights, may have mixed such changes into its other updates too.
+const UpdateRecord* first_without_gradient(const std::vector<UpdateRecord>& records) {
   for (const UpdateRecord& record : records) {
     const auto& why = record.applied.no_reading;
     if (why && why->id == reading_cause::weights_changed().id) return &record;
@@ -104,14 +58,14 @@ const UpdateRecord* first_tampered(const std::vector<UpdateRecord>& records) {
   return nullptr;
 }
 
-/// The sum of several readings, with every finding of its parts and none of its own.
+/// The sum of one reading of each update. The caller reports that there were several.
 Reading sum_of(const std::vector<UpdateRecord>& records,
                const Reading& (*part)(const UpdateRecord&)) {
   std::vector<Reading> readings;
   readings.reserve(records.size());
   for (const UpdateRecord& record : records) readings.push_back(part(record));
   Reading sum = as_one_update(readings);
-  if (readings.size() > 1) sum.findings.pop_back();
+  sum.findings.erase(sum.findings.begin());
   return sum;
 }
 
@@ -128,18 +82,13 @@ std::optional<double> shrink_for(const LoopOptions& options) {
 }
 
 UpdateRecorder::UpdateRecorder(const Batch& batch, const ProbeWeights& planted, TokenLoss loss,
-                               Settings settings)
+                               const LoopOptions& options, std::optional<double> tolerance)
     : batch_(batch),
       planted_(planted),
       loss_(std::move(loss)),
-      settings_(settings),
-      finder_(batch),
+      options_(options),
+      tolerance_(tolerance),
       weights_(batch, planted) {}
-
-void UpdateRecorder::saw_forward(std::span<const int64_t> ids) {
-  open_.passes.push_back(finder_.find(ids));
-  open_.pass_positions.push_back(ids.size());
-}
 
 void UpdateRecorder::saw_backward(const Matrices& gradient) {
   add_to(open_.embedding, gradient.embedding);
@@ -152,47 +101,49 @@ void UpdateRecorder::saw_backward(const Matrices& gradient) {
   }
 }
 
-void UpdateRecorder::saw_step(const Matrices& gradient, const Conditions& conditions) {
+bool UpdateRecorder::saw_step(const Matrices& gradient, const Conditions& conditions) {
   Reading handed = read_gradient(gradient, conditions);
-  if (handed.no_reading && open_.backward_passes == 0) return;
+  if (handed.no_reading && open_.backward_passes == 0) return false;
   open_.handed = std::move(handed);
   ++open_.steps;
-  // This step will change nothing, so it would go unnoticed.
-  if (open_.rates && open_.rates->embedding == 0) {
-    UpdateRecord record = open_record(conditions);
-    record.applied = without_reading(record.applied, update_cause::zero_rate());
-    close(std::move(record));
-  }
+  if (!open_.rates || open_.rates->embedding != 0) return false;
+  // A step at rate 0 changes no weight, so saw_change would never be told of it.
+  UpdateRecord record = open_record(conditions);
+  record.applied = without_reading(record.applied, update_cause::zero_rate());
+  close(std::move(record));
+  return true;
 }
 
-void UpdateRecorder::saw_change(const Matrices& now, const Conditions& conditions) {
-  const double declared = settings_.options.lr.value_or(1);
+bool UpdateRecorder::saw_change(const Matrices& now, const Conditions& conditions,
+                                std::vector<Cause> findings) {
+  const double declared = options_.lr.value_or(1);
   Rates rates = open_.rates.value_or(Rates{declared, declared});
   if (!conditions.head_trainable || rates.head == 0) rates.head.reset();
-  if (const auto change = weights_.take(now, rates, conditions.stored)) {
-    UpdateRecord record = open_record(conditions);
-    read_change(*change, conditions, record);
-    close(std::move(record));
-  }
+  const auto change = weights_.take(now, rates, conditions.stored);
+  if (!change) return false;
+  UpdateRecord record = open_record(conditions);
+  read_change(*change, conditions, record);
+  record.applied.findings = std::move(findings);
+  close(std::move(record));
+  return true;
 }
 
 Reading UpdateRecorder::read(const Matrices& gradient, const Conditions& conditions,
                              Precision type) const {
-  // Numbers that went through float32 are as right as float32 can be. Half types must be declared.
+  // Values that passed through float32 get its tolerance. Those of a half type get theirs only if
+  // the user declared that type, since an undeclared one is a fault.
   const Precision stored = std::max(conditions.stored, std::min(type, Precision::float32));
   Reading reading = read_gradients(
       batch_, planted_, loss_,
-      {gradient.embedding, gradient.head, stored, conditions.like.precision, settings_.tolerance});
-  if (finder_.complete() && !open_.passes.empty()) {
-    reading.split = {open_.passes};
-    reading.pass_positions = open_.pass_positions;
-  }
+      {gradient.embedding, gradient.head, stored, conditions.like.precision, tolerance_});
   const Reading& like = conditions.like;
+  reading.split = like.split;
+  reading.pass_positions = like.pass_positions;
   reading.versions.insert(like.versions.begin(), like.versions.end());
   reading.notes.insert(reading.notes.end(), like.notes.begin(), like.notes.end());
   reading.blind_spots.insert(reading.blind_spots.end(), like.blind_spots.begin(),
                              like.blind_spots.end());
-  reading.shape_only = settings_.options.clipping;
+  reading.shape_only = options_.clipping;
   return reading;
 }
 
@@ -204,7 +155,7 @@ Reading UpdateRecorder::read_gradient(const Matrices& gradient,
 UpdateRecord UpdateRecorder::open_record(const Conditions& conditions) const {
   UpdateRecord record{.sequences = std::vector<int>(batch_.targets.size()),
                       .backward = read_gradient({open_.embedding, open_.head}, conditions),
-                      // An optimizer that takes several steps to one update sums them itself.
+                      // An optimizer that accumulates over its steps is never handed the sum.
                       .handed = open_.steps == 1 ? open_.handed : std::nullopt,
                       .applied = read({}, conditions, conditions.stored),
                       .backward_passes = open_.backward_passes,
@@ -244,25 +195,25 @@ void UpdateRecorder::read_change(const WeightChange& change, const Conditions& c
     if (residual.id == "head-gradient" && is_pure(gradient)) residual = update_cause::head_update();
   }
 
-  // Once seen, momentum is in every later update, where nothing is left to recognise it by.
+  // Momentum is easiest to recognise in the second update, so that answer is kept for later ones.
   momentum_ = momentum_ || has_momentum(record, previous_);
-  const bool spoilt_here = is_pure(gradient) && !applied.no_reading && !is_pure(applied);
+  const bool bent_by_update = is_pure(gradient) && !applied.no_reading && !is_pure(applied);
   const bool clipped_by_value = applied.shape_only && is_pure(record.backward) &&
                                 !is_pure(applied) &&
                                 applied.min_cos < 1 - facts(Precision::bfloat16).roundoff;
   std::optional<Cause> why;
-  if (open_.spoilt) {
-    why = open_.spoilt;
+  if (open_.unreadable) {
+    why = open_.unreadable;
   } else if (gradient.no_reading && record.backward_passes == 0) {
     why = update_cause::changed_without_gradient();
   } else if (is_pure(gradient) &&
              change.underflow > applied.tolerance / 4 * mean_size(gradient.weights)) {
     why = update_cause::underflow();
-  } else if (spoilt_here && change.noise > applied.tolerance * mean_size(applied.weights)) {
+  } else if (bent_by_update && change.noise > applied.tolerance * mean_size(applied.weights)) {
     why = update_cause::copy_too_coarse();
-  } else if (clipped_by_value || (spoilt_here && applied.min_cos < kTurned)) {
+  } else if (clipped_by_value || (bent_by_update && applied.min_cos < kLeastSgdCosine)) {
     why = update_cause::not_sgd();
-  } else if (!open_.rates && !settings_.options.lr && !applied.shape_only) {
+  } else if (!open_.rates && !options_.lr && !applied.shape_only) {
     why = update_cause::unknown_rate();
   } else if (momentum_) {
     why = update_cause::momentum();
@@ -271,22 +222,21 @@ void UpdateRecorder::read_change(const WeightChange& change, const Conditions& c
 }
 
 void UpdateRecorder::close(UpdateRecord record) {
-  record.applied.findings = open_.findings;
   if (!record.applied.no_reading) previous_ = record.applied.weights;
-  if (!settings_.one_update) restrict_to(record, members_of(record));
   records_.push_back(std::move(record));
   open_ = {};
 }
 
 Cause UpdateRecorder::why_no_update(const Reading& gradient, const Conditions& conditions) const {
-  // A head that moves alone also trips the check that the weights are as planted.
-  const bool explained = open_.spoilt && open_.spoilt->id != reading_cause::weights_changed().id;
+  // If only the head has moved, "weights-changed" is a symptom of the frozen embedding.
+  const bool explained =
+      open_.unreadable && open_.unreadable->id != reading_cause::weights_changed().id;
   if (conditions.head_changed && !explained) return reading_cause::frozen_embedding();
-  if (open_.spoilt) return *open_.spoilt;
+  if (open_.unreadable) return *open_.unreadable;
   return gradient.no_reading ? *gradient.no_reading : update_cause::no_update();
 }
 
-Update UpdateRecorder::update(const Conditions& conditions) {
+Update UpdateRecorder::update(const Conditions& conditions, bool unapplied) {
   if (records_.empty()) {
     UpdateRecord record = open_record(conditions);
     const Cause why = why_no_update(record.gradient(), conditions);
@@ -296,7 +246,7 @@ Update UpdateRecorder::update(const Conditions& conditions) {
     }
     return make_update(std::move(record));
   }
-  if (const UpdateRecord* record = first_tampered(records_)) return make_update(*record);
+  if (const UpdateRecord* record = first_without_gradient(records_)) return make_update(*record);
   UpdateRecord sum = records_[0];
   if (records_.size() > 1) {
     using Record = const UpdateRecord&;
@@ -307,29 +257,29 @@ Update UpdateRecorder::update(const Conditions& conditions) {
     }
     sum.surplus = sum.in_backward ? update_cause::optimizer_in_backward(records_.size())
                                   : reading_cause::several_updates(records_.size());
-  } else if (!without(weighted_sequences(open_record(conditions).backward),
-                      weighted_sequences(sum.applied))
-                  .empty()) {
+  } else if (unapplied || !without(weighted_sequences(open_record(conditions).backward),
+                                   weighted_sequences(sum.applied))
+                               .empty()) {
     sum.surplus = reading_cause::gradient_never_applied();
   }
   if (sum.surplus) sum.applied.findings.insert(sum.applied.findings.begin(), *sum.surplus);
   return make_update(std::move(sum));
 }
 
-Epoch UpdateRecorder::epoch(const Conditions& conditions) {
+Epoch UpdateRecorder::epoch(const Conditions& conditions, bool unapplied) {
   const UpdateRecord rest = open_record(conditions);
-  EpochRecord epoch{.blank = rest.applied, .leftover = weighted_sequences(rest.backward)};
+  EpochRecord epoch{
+      .blank = rest.applied, .leftover = weighted_sequences(rest.backward), .unapplied = unapplied};
   epoch.blank.no_reading.reset();
   epoch.blank.min_cos = 1;
   epoch.blank.weights = blank_reading(batch_).weights;
   epoch.blank.split.clear();
   epoch.blank.pass_positions.clear();
-  if (records_.empty() && (epoch.leftover.empty() || open_.spoilt || conditions.head_changed)) {
+  if (records_.empty() && (epoch.leftover.empty() || open_.unreadable || conditions.head_changed)) {
     epoch.no_reading = why_no_update(rest.gradient(), conditions);
   }
-  if (const UpdateRecord* record = first_tampered(records_))
+  if (const UpdateRecord* record = first_without_gradient(records_))
     epoch.no_reading = record->applied.no_reading;
-  drop_postponed(records_, epoch.leftover);
   for (UpdateRecord& record : records_) epoch.updates.push_back(make_update(std::move(record)));
   return Epoch(std::make_shared<const EpochRecord>(std::move(epoch)));
 }

@@ -1,4 +1,4 @@
-// Turns what a front end sees of a loop into its updates.
+// Reads each update of a loop from the change in the weights. The trial's recorder feeds it.
 #pragma once
 
 #include <optional>
@@ -6,7 +6,6 @@
 #include <string_view>
 #include <vector>
 
-#include "xray/tracing/sequence_finder.hpp"
 #include "xray/tracing/token_loss.hpp"
 #include "xray/updates/update_record.hpp"
 #include "xray/updates/weight_tracker.hpp"
@@ -19,9 +18,9 @@ void require_loop_options(std::string_view operation, const LoopOptions& options
 /// Planting::shrink for these options.
 std::optional<double> shrink_for(const LoopOptions& options);
 
-/// What the front end knows of the probe when it hands over numbers.
+/// The state of the probe and of the trial at the moment of an event.
 struct Conditions {
-  /// Any reading of the probe: its precision, versions, notes and blind spots are used.
+  /// An empty reading, which gives the forward passes, precision, versions, notes and blind spots.
   Reading like;
   Precision stored = Precision::float64;
   bool head_trainable = true;
@@ -31,55 +30,40 @@ struct Conditions {
 
 class UpdateRecorder {
  public:
-  struct Settings {
-    LoopOptions options;
-    std::optional<double> tolerance;
-    /// The loop should make one update of all sequences.
-    bool one_update = false;
-  };
-
   /// The batch and the planted values must outlive the recorder.
   UpdateRecorder(const Batch& batch, const ProbeWeights& planted, TokenLoss loss,
-                 Settings settings);
+                 const LoopOptions& options, std::optional<double> tolerance);
 
-  /// A forward pass with gradients on.
-  void saw_forward(std::span<const int64_t> ids);
   /// What one backward pass gives the embedding or the head. The other is empty.
   void saw_backward(const Matrices& gradient);
   void saw_change_in_backward() { open_.in_backward = true; }
-  /// A step of an optimizer that holds the probe's embedding is about to apply this gradient.
-  void saw_step(const Matrices& gradient, const Conditions& conditions);
+  /// An optimizer is about to apply this gradient. Returns whether that has ended an update.
+  bool saw_step(const Matrices& gradient, const Conditions& conditions);
   /// The rates of the next update, in place of the declared one.
   void saw_rates(const Rates& rates) { open_.rates = rates; }
-  /// The next update has no reading, or fails.
-  void spoil(Cause why) { open_.spoilt = std::move(why); }
-  void add_finding(Cause finding) { open_.findings = {std::move(finding)}; }
-
-  /// Before each forward pass, before each step and at the end, compare the embedding with
-  /// weights().embedding(). If it differs, call this, and then put weights() back in the probe.
-  void saw_change(const Matrices& now, const Conditions& conditions);
+  /// The next update has no reading.
+  void refuse(Cause why) { open_.unreadable = std::move(why); }
+  /// The weights have changed. Returns whether that was an update, which then gets the findings.
+  bool saw_change(const Matrices& now, const Conditions& conditions, std::vector<Cause> findings);
   const WeightTracker& weights() const { return weights_; }
 
-  /// Call one of these at the end.
-  Update update(const Conditions& conditions);
-  Epoch epoch(const Conditions& conditions);
+  /// Call one of these at the end. `unapplied` says that gradient came after the last update.
+  Update update(const Conditions& conditions, bool unapplied);
+  Epoch epoch(const Conditions& conditions, bool unapplied);
 
  private:
   /// What has happened since the last update.
   struct Open {
-    std::vector<std::vector<int>> passes;
-    std::vector<int> pass_positions;
     std::vector<double> embedding;
     std::vector<double> head;
     int backward_passes = 0;
-    /// Of the embedding's first gradient. Clipping to less is sure to act on it.
+    /// The norm of the first pass's gradient. Any clipping limit below it is sure to act.
     double first_norm = 0;
     bool in_backward = false;
     int steps = 0;
     std::optional<Reading> handed;
     std::optional<Rates> rates;
-    std::optional<Cause> spoilt;
-    std::vector<Cause> findings;
+    std::optional<Cause> unreadable;
   };
 
   Reading read(const Matrices& gradient, const Conditions& conditions, Precision type) const;
@@ -92,8 +76,8 @@ class UpdateRecorder {
   const Batch& batch_;
   const ProbeWeights& planted_;
   TokenLoss loss_;
-  Settings settings_;
-  SequenceFinder finder_;
+  LoopOptions options_;
+  std::optional<double> tolerance_;
   WeightTracker weights_;
   Open open_;
   /// The last update's weights, over all sequences.

@@ -1,10 +1,10 @@
 // From the probe's weights to the gradient that SGD must have applied to them.
 //
-// The front end puts the planted values back after each update, so that every forward pass sees the
-// same gauge. A loop that keeps a copy of the weights overwrites them from that copy, which holds
-// all updates so far. To tell the two apart, the values that are put back differ from those found
-// in the sign of one mark, in the row of an id that is never an input: the old sign returns only
-// from a copy.
+// After each update the front end puts the planted values back, so that every forward pass sees the
+// same probe. But a loop that keeps its own copy of the weights writes that copy into the probe,
+// and the copy holds all updates so far. To recognise this, one entry of the embedding is a mark,
+// in the row of an id that is never an input. Each time the values are put back, the mark's sign is
+// flipped. If the previous sign returns, the weights came from a copy.
 #pragma once
 
 #include <optional>

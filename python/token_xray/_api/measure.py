@@ -1,27 +1,10 @@
 """Measures a step or a loop that the user writes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from token_xray import _core
 from token_xray._results.report import Report
-from token_xray._support.options import Options
-from token_xray._trials.trial import Trial
-
-Step = Callable[[Any, list[list[int]]], object]
-
-
-def _run(operation: str, step: Step, lengths: Iterable[int] | None, **given: Any) -> Trial:
-    __tracebackhide__ = True
-    if not callable(step):
-        raise TypeError(
-            f"{operation}: the first argument must be a function of (model, sequences), but is a "
-            f"{type(step).__name__}. To replay a Trainer, call xray_trainer."
-        )
-    options = Options.of(operation, **given)
-    trial = Trial(operation, options.layout(operation, lengths), options)
-    trial.run(lambda: step(trial.model, trial.batch.sequences))
-    return trial
+from token_xray._trials.measurements import Job, Step, measure_step
 
 
 def xray(step: Step, lengths: Iterable[int] | None = None, seed: int = 0, **options: Any) -> Report:
@@ -36,7 +19,21 @@ def xray(step: Step, lengths: Iterable[int] | None = None, seed: int = 0, **opti
     `autocast`, `device`, `tolerance`).
     """
     __tracebackhide__ = True
-    return _run("xray", step, lengths, seed=seed, **options).report()
+    return Report(measure_step(Job.checked("xray", step, lengths, None, seed=seed, **options)))
+
+
+def xray_ddp(
+    step: Step, lengths: Iterable[int] | None = None, world: int = 2, seed: int = 0, **options: Any
+) -> Report:
+    """Runs `step(model, sequences)` in `world` new processes, and compares their gradients.
+
+    Each rank has torch.distributed set up on Gloo. The step gets all sequences, picks its own, and
+    wraps the model itself, in DDP or with fully_shard. It travels by cloudpickle, so it may be a
+    closure. A rank that fails, or takes over `timeout` seconds (default 60), raises RankFailure.
+    The other options are those of `xray`.
+    """
+    __tracebackhide__ = True
+    return Report(measure_step(Job.checked("xray_ddp", step, lengths, world, seed=seed, **options)))
 
 
 def xray_updates(
@@ -49,15 +46,13 @@ def xray_updates(
     gradient that no optimizer step follows fails the last report. The options are those of `xray`.
     """
     __tracebackhide__ = True
-    trial = _run("xray_updates", loop, lengths, seed=seed, **options)
-    if not trial.updates:
+    trial = Job.checked("xray_updates", loop, lengths, None, seed=seed, **options).run()
+    if not (updates := trial.recorder.updates()):
         raise ValueError(
             "xray_updates: the loop made no step of a torch.optim optimizer that holds the "
             "probe's embedding. For a step that ends after backward, call xray."
         )
-    if trial.unapplied:
-        trial.updates[-1].reading.findings += [_core.gradient_never_applied()]
-    reports = [trial.report(update) for update in trial.updates]
+    reports = [trial.report(update) for update in updates]
     for report in reports:
         seen = {i for passes in report.split for sequences in passes for i in sequences}
         if len(reports) > 1 and any(report.targets[i] for i in seen):

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from token_xray import _core
-from token_xray._api.measure import Step
 from token_xray._ranks.peers import among_ranks
 from token_xray._results.report import Report, as_objective, raise_failure
 from token_xray._support.arguments import integers
-from token_xray._support.options import Options
+from token_xray._trials.measurements import Job, Step
 from token_xray._trials.oom_trial import FaultyTrial
 
 
@@ -86,23 +85,18 @@ def sweep_oom(
     """
     __tracebackhide__ = True
     operation = "sweep_oom"
-    if not callable(step):
-        raise TypeError(
-            f"{operation}: the first argument must be a function of (model, sequences), but is a "
-            f"{type(step).__name__}."
-        )
+    job = Job.checked(operation, step, lengths, None, seed=seed, **options)
     if among_ranks():
         raise ValueError(
             f"{operation}: a Python sweep covers one process, but this one has a process group of "
             "several ranks. Run it without torchrun, or use sweep_oom_ddp in C++."
         )
-    declared = Options.of(operation, seed=seed, **options)
-    layout = declared.layout(operation, lengths)
+    layout = job.layout()
     stride, max_retries = integers(operation, "[stride, max_retries]", [stride, max_retries])
 
     def run(injector: _core.Injector) -> Any:
         __tracebackhide__ = True
-        trial = FaultyTrial(operation, layout, declared, injector)
+        trial = FaultyTrial(operation, layout, job.options, injector)
         try:
             trial.run_with_faults(step)
         except Exception as error:

@@ -1,33 +1,31 @@
 """Measures a step that trains on prompts and completions."""
 
-import functools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from token_xray import _core
 from token_xray._objectives.sample_batches import SampleBatch
-from token_xray._ranks.launch import run_on_ranks
 from token_xray._results.report import Report
 from token_xray._support.options import Options
+from token_xray._trials.measurements import Job, measure_step
 from token_xray._trials.sample_trial import Samples, SampleTrial
+from token_xray._trials.trial import Trial
 
 _OPERATION = "xray_samples"
 Step = Callable[[Any, Samples], object]
 
 
-def _run(trial: SampleTrial, step: Step) -> None:
-    __tracebackhide__ = True
-    samples = trial.samples()
-    trial.run(lambda: step(trial.model, samples))
+@dataclass(frozen=True, kw_only=True)
+class _SampleJob(Job):
+    batch: SampleBatch
 
+    def trial(self) -> SampleTrial:
+        return SampleTrial(self.operation, self.batch, self.options)
 
-def _on_rank(step: Step, batch: SampleBatch, options: Options) -> str:
-    trial = SampleTrial(_OPERATION, batch, options)
-    trial.peers.supervised = True
-    _run(trial, step)
-    update = trial.result()
-    return trial.peers.part(update.reading, trial.batch, update.passes)
+    def second_argument(self, trial: Trial) -> Samples:
+        assert isinstance(trial, SampleTrial)
+        return trial.samples()
 
 
 def xray_samples(
@@ -48,10 +46,7 @@ def xray_samples(
             f"preference_pairs, unpaired_preferences or completions; these are a "
             f"{type(step).__name__} and a {type(batch).__name__}."
         )
-    trial = SampleTrial(_OPERATION, batch, Options.of(_OPERATION, seed=seed, **options))
-    if world is None:
-        _run(trial, step)
-        return trial.judged(trial.report()._core.reading())
-    work = functools.partial(_on_rank, step, batch, trial.options)
-    parts = run_on_ranks(_OPERATION, work, operator.index(world), trial.options.timeout)
-    return trial.judged(_core.merge_ranks(_OPERATION, parts).reading())
+    declared = Options.of(_OPERATION, seed=seed, **options)
+    ranks = None if world is None else operator.index(world)
+    job = _SampleJob(_OPERATION, step, declared, world=ranks, batch=batch)
+    return job.trial().judged(measure_step(job).reading())

@@ -96,5 +96,15 @@ class Options:
         return self.dtype or (torch.float64 if plain else torch.float32)
 
 
+def require_known_ids(ids: list[int], vocab: int, way: str = "call xray_trainer") -> None:
+    """Refuses ids that the probe does not have. `way` is what to do with a real tokenizer."""
+    if (largest := max(ids, default=0)) >= vocab:
+        raise ValueError(
+            f"token_xray: the step gave the probe id {largest}, but its ids are 0 to {vocab - 1}. "
+            f"Feed it the given sequences, padded with id {_core.PAD_ID}. For a Trainer with a real "
+            f"tokenizer, {way}."
+        )
+
+
 def precision(dtype: torch.dtype) -> _core.Precision:
     return _core.precision_named(str(dtype).removeprefix("torch."))

@@ -29,8 +29,11 @@ class Watcher:
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         """The optimizer's step has returned."""
 
-    def on_backward(self, roots: list[torch.Tensor]) -> None:
+    def before_backward(self, roots: list[torch.Tensor]) -> None:
         """A backward pass from these tensors is about to run."""
+
+    def after_backward(self) -> None:
+        """That pass has returned or raised."""
 
     def on_clip(self, parameters: list[torch.Tensor], max_norm: float, norm: Any) -> None:
         """These gradients, of this total norm, are about to be clipped."""
@@ -92,11 +95,15 @@ def _listed(tensors: Any) -> list[Any]:
 def _watched_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def watched(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         # A step that threw never reached its post hook.
         _nesting.optimizers = []
         roots = tensors if isinstance(tensors, list | tuple) else [tensors]
-        _tell("on_backward", [root for root in roots if isinstance(root, torch.Tensor)])
-        return backward(tensors, *args, **kwargs)
+        _tell("before_backward", [root for root in roots if isinstance(root, torch.Tensor)])
+        try:
+            return backward(tensors, *args, **kwargs)
+        finally:
+            _tell("after_backward")
 
     return watched
 

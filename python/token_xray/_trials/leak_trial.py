@@ -16,7 +16,7 @@ import transformers
 from token_xray import _core
 from token_xray._probes.leak_probe import LeakProbe
 from token_xray._results.leak_report import LeakReport
-from token_xray._support import troubles as _troubles
+from token_xray._support.options import require_known_ids
 from token_xray._support.process_state import undisturbed
 from token_xray._trials.leak_marks import KERNEL_INPUTS, marks_of, named_inputs
 
@@ -112,8 +112,7 @@ class LeakTrial:
     def _require_ids(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ids = [*args, *kwargs.values()][0]
         vocab = getattr(module, "num_embeddings", self._recorder.vocab)
-        if ids.numel() > 0 and (largest := int(ids.max())) >= vocab:
-            raise ValueError(_troubles.foreign_id(largest, vocab, "give leaks the trainer"))
+        require_known_ids(ids.flatten().tolist(), vocab, "give leaks the trainer")
 
     def _on_embedded(self, module: Any, args: Any, kwargs: Any, embedded: Any) -> Any:
         ids = [*args, *kwargs.values()][0]

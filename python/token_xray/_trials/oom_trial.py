@@ -15,7 +15,7 @@ from token_xray._trials.trial import Trial
 
 
 class Runaway(BaseException):
-    """No Exception, so that it passes through a retry loop that catches those."""
+    """Stops a step that retries without end. It is no Exception, so a retry loop misses it."""
 
 
 def _in_backward() -> bool:
@@ -95,6 +95,10 @@ class FaultyTrial(Trial):
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         with self._allocator.sparing():
             super().before_update(optimizer)
+
+    def _sample(self) -> tuple[Any, Any]:
+        with self._allocator.sparing():
+            return super()._sample()
 
     def _begin_pass(self, module: Any, args: tuple[torch.Tensor, ...]) -> None:
         # A checkpointed forward pass that runs again is part of the backward pass.

@@ -1,22 +1,12 @@
-// From lengths to tracer ids and planted values, and from the gradient back to a reading.
-#include <nanobind/ndarray.h>
-
+// From lengths to tracer ids and planted values.
 #include "python/src/binder.hpp"
-#include "xray/readout/readout.hpp"
 #include "xray/tracing/sequence_finder.hpp"
+#include "xray/tracing/token_loss.hpp"
 
 namespace xray::python {
 namespace {
 
 using namespace detail;
-
-template <class Number>
-using Array = nb::ndarray<const Number, nb::c_contig, nb::device::cpu>;
-
-template <class Number>
-std::span<const Number> span_of(const std::optional<Array<Number>>& array) {
-  return array ? std::span(array->data(), array->size()) : std::span<const Number>();
-}
 
 /// For torch.frombuffer.
 nb::bytearray buffer(const std::vector<double>& values) {
@@ -114,18 +104,6 @@ void bind_planted(nb::module_& module) {
 const Binder binder(10, [](nb::module_& module) {
   bind_batch(module);
   bind_planted(module);
-  module.def("blank_reading", &blank_reading);
-  module.def(
-      "read_gradients",
-      [](const Batch& batch, const ProbeWeights& planted, const TokenLoss& loss,
-         const std::optional<Array<double>>& embedding, const std::optional<Array<double>>& head,
-         Precision stored, Precision coarsest, std::optional<double> tolerance) {
-        return read_gradients(batch, planted, loss,
-                              {span_of(embedding), span_of(head), stored, coarsest, tolerance});
-      },
-      nb::arg("batch"), nb::arg("planted"), nb::arg("loss"), nb::arg("embedding").none(),
-      nb::arg("head").none(), nb::arg("stored"), nb::arg("coarsest"),
-      nb::arg("tolerance") = nb::none());
 });
 
 }  // namespace

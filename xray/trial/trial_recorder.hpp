@@ -1,0 +1,153 @@
+// A trial is one run of a user's step on the probe. A front end reports the events of that run to
+// this state machine, which decides what was read and what went wrong.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "xray/tracing/sequence_finder.hpp"
+#include "xray/trial/gradient_tracker.hpp"
+#include "xray/updates/update_recorder.hpp"
+
+namespace xray::detail {
+
+/// What a front end sees of the probe at one moment.
+struct ProbeCondition {
+  /// The type of its parameters, and the coarsest type that a gradient has passed through.
+  Precision stored = Precision::float64;
+  Precision coarsest = Precision::float64;
+  bool embedding_trainable = true;
+  bool head_trainable = true;
+  /// Whether all parameters have their planted values, and whether the head has.
+  bool as_planted = true;
+  bool head_as_planted = true;
+  /// The step tied the head to the embedding, or put other tensors in their place.
+  bool tied = false;
+  bool replaced = false;
+  /// The step added noise to the hidden state, or used float16 without declaring it.
+  bool noisy = false;
+  bool undeclared_float16 = false;
+  std::vector<std::string> notes;
+  std::vector<std::string> blind_spots;
+  std::map<std::string, std::string> versions;
+};
+
+/// What an optimizer is about to do with the embedding or the head.
+struct ParameterStep {
+  /// [V, hidden]. Empty if the parameter has no gradient.
+  std::span<const double> gradient;
+  std::optional<double> rate{};
+  /// Whether each weight has a step size of its own, and whether earlier gradients are mixed in.
+  bool adaptive = false;
+  bool momentum = false;
+};
+
+/// The reading of one update, with the flat input ids of each forward pass that led to it.
+struct TrialResult {
+  Reading reading;
+  std::vector<std::vector<int64_t>> passes;
+};
+
+/// Calls must not overlap. A `sample` is kSampleColumns columns of the gradients of the embedding
+/// and the head, from embedding_sample_start() and head_sample_start() on.
+class TrialRecorder {
+ public:
+  static constexpr int kSampleColumns = kNeverTargets;
+
+  /// With `updating`, the updates really happen, and are read from the change in the weights. The
+  /// batch and the planted values must outlive the recorder.
+  TrialRecorder(const Batch& batch, const ProbeWeights& planted, TokenLoss loss,
+                std::optional<double> tolerance, const std::optional<LoopOptions>& updating = {});
+
+  int embedding_sample_start() const { return batch_.first_sink(); }
+  int head_sample_start() const { return batch_.vocab; }
+
+  /// A forward pass with gradients on.
+  void forward(std::span<const int64_t> ids);
+  void begin_backward(const Matrices& sample);
+  void end_backward(const Matrices& sample);
+  /// The gradient at any other moment. This reports a clip or a zero_grad if there was one.
+  void gradient_seen(const Matrices& sample);
+  /// `can_act` says that the limit is low enough to change a gradient of ordinary size.
+  void clip(double factor, bool can_act);
+  void zero_grad();
+  /// An optimizer is about to step. It is given nothing for a parameter that it does not hold.
+  void step(const std::optional<ParameterStep>& embedding, const std::optional<ParameterStep>& head,
+            const ProbeCondition& condition);
+  /// The step has returned. The gradient is needed only if no optimizer has stepped.
+  void end(const Matrices& gradient, const ProbeCondition& condition, bool was_given_optimizer);
+  bool has_stepped() const { return open_.embedding || !updates_.empty(); }
+
+  // With `updating`, a front end also reports the following.
+
+  /// The probe's condition before each forward pass with gradients on.
+  void check_probe(const ProbeCondition& condition);
+  /// What one backward pass adds to the embedding or to the head. The other is empty.
+  void pass_gradient(const Matrices& gradient) { changes_->saw_backward(gradient); }
+  void changed_in_backward() { changes_->saw_change_in_backward(); }
+  /// Before each forward pass, each step and the end, the front end compares the embedding with
+  /// planted_embedding(). If they differ, it calls this and then puts the planted values back.
+  void weights_moved(const Matrices& weights, const ProbeCondition& condition);
+  const std::vector<double>& planted_embedding() const { return changes_->weights().embedding(); }
+
+  // The results, after end().
+
+  /// For a step that should have made one update, or only a gradient.
+  TrialResult result() const;
+  /// One for each optimizer step.
+  const std::vector<TrialResult>& updates() const { return updates_; }
+  /// With `updating`, one of these two, once.
+  Update update() { return changes_->update(conditions(), unapplied_); }
+  Epoch epoch() { return changes_->epoch(conditions(), unapplied_); }
+
+  /// Reads any matrices as if they were the gradient of the forward passes since the last update.
+  Reading read(const Matrices& gradient, const ProbeCondition& condition) const;
+
+ private:
+  /// What has happened since the last update.
+  struct OpenUpdate {
+    std::vector<std::vector<int64_t>> passes;
+    /// The gradients that optimizers have been given. Several optimizers can make one update.
+    std::optional<std::vector<double>> embedding;
+    std::optional<std::vector<double>> head;
+    std::optional<Cause> unreadable;
+    std::vector<Cause> findings;
+    std::optional<double> embedding_rate;
+    std::optional<double> head_rate;
+    double clipped_by = 1;
+    bool clip_can_act = false;
+  };
+
+  Conditions conditions() const;
+  /// The gradient as it was before clipping. A trainable head without one gets zeros.
+  std::vector<double> unclipped(std::span<const double> gradient, bool zeros_if_missing) const;
+  void step_with_update(const std::optional<ParameterStep>& embedding,
+                        const std::optional<ParameterStep>& head);
+  void close_update();
+
+  const Batch& batch_;
+  const ProbeWeights& planted_;
+  TokenLoss loss_;
+  std::optional<double> tolerance_;
+  bool clipping_declared_;
+  SequenceFinder finder_;
+  std::optional<UpdateRecorder> changes_;
+
+  ProbeCondition condition_;
+  GradientTracker embedding_gradient_;
+  GradientTracker head_gradient_;
+  OpenUpdate open_;
+  std::vector<TrialResult> updates_;
+  /// The reading of a step that made no update.
+  std::optional<TrialResult> last_gradient_;
+  /// Whether the probe has got gradient that no update has followed.
+  bool unapplied_ = false;
+  bool stepped_in_backward_ = false;
+  /// Whether the gradient of the last update has not been cleared yet.
+  bool stale_ = false;
+};
+
+}  // namespace xray::detail
