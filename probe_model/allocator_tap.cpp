@@ -18,13 +18,13 @@ std::atomic<uint64_t> taps_made = 0;
 
 }  // namespace
 
-/// Stands in front of LibTorch's CPU allocator. oneDNN needs a raw deleter and a context that is
+/// Wraps LibTorch's CPU allocator. oneDNN needs a raw deleter and a context that is
 /// the data pointer itself, so what is known about a block is kept in a map.
-class TappedAllocator final : public c10::Allocator {
+class HookedAllocator final : public c10::Allocator {
  public:
-  /// Never destroyed: a storage keeps the allocator that it was born with.
-  static TappedAllocator& instance() {
-    static auto* allocator = new TappedAllocator;
+  /// Never destroyed: a storage keeps a pointer to the allocator that made it.
+  static HookedAllocator& instance() {
+    static auto* allocator = new HookedAllocator;
     return *allocator;
   }
 
@@ -50,22 +50,23 @@ class TappedAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     reached = true;
     if (innermost == nullptr || bytes == 0) return inner_.load()->allocate(bytes);
-    Loan loan;
+    Allocation allocation;
     for (const AllocatorTap* tap = innermost; tap != nullptr; tap = tap->outer_) {
-      if (Block offer = tap->hooks_.before(bytes); offer.memory) loan.block = std::move(offer);
+      if (Block offer = tap->hooks_.before(bytes); offer.memory)
+        allocation.block = std::move(offer);
     }
-    if (!loan.block.memory) loan.block = {inner_.load()->allocate(bytes), bytes};
-    void* data = loan.block.memory.get();
+    if (!allocation.block.memory) allocation.block = {inner_.load()->allocate(bytes), bytes};
+    void* data = allocation.block.memory.get();
     for (const AllocatorTap* tap = innermost; tap != nullptr; tap = tap->outer_) {
       if (auto on_free = tap->hooks_.after(data, bytes))
-        loan.on_free.emplace_back(tap->id_, std::move(on_free));
+        allocation.on_free.emplace_back(tap->id_, std::move(on_free));
     }
-    if (loan.on_free.empty()) return std::move(loan.block.memory);
-    const std::lock_guard lock(loans_mutex_);
-    Loan& entry = loans_[data];
-    // Raw memory that was freed while no tap lived has left its loan behind.
+    if (allocation.on_free.empty()) return std::move(allocation.block.memory);
+    const std::lock_guard lock(allocations_mutex_);
+    Allocation& entry = allocations_[data];
+    // Raw memory that was freed while no hooks were installed has left its entry behind.
     entry.block.memory.release_context();
-    entry = std::move(loan);
+    entry = std::move(allocation);
     return {data, data, &release, c10::kCPU};
   }
 
@@ -76,22 +77,22 @@ class TappedAllocator final : public c10::Allocator {
   }
 
   bool awaits(uint64_t tap, const void* data) {
-    const std::lock_guard lock(loans_mutex_);
-    const auto found = loans_.find(data);
-    return found != loans_.end() &&
+    const std::lock_guard lock(allocations_mutex_);
+    const auto found = allocations_.find(data);
+    return found != allocations_.end() &&
            std::ranges::any_of(found->second.on_free,
                                [&](const auto& one) { return one.first == tap; });
   }
 
  private:
-  struct Loan {
+  struct Allocation {
     Block block;
-    /// With the id of the tap that asked for it.
+    /// With the id of the AllocatorTap that asked for it.
     c10::SmallVector<std::pair<uint64_t, AllocatorTap::OnFree>, 2> on_free;
   };
 
-  /// An allocator that a step installed may forward to this one. Standing in front of it as well
-  /// would close a circle.
+  /// An allocator that a step installed may forward to this one. Wrapping that one as well
+  /// would recurse without end.
   static bool leads_here(c10::Allocator& allocator) {
     const AllocatorTap* taps = std::exchange(innermost, nullptr);
     reached = false;
@@ -101,14 +102,14 @@ class TappedAllocator final : public c10::Allocator {
   }
 
   static void release(void* data) {
-    TappedAllocator& self = instance();
-    std::unique_lock lock(self.loans_mutex_);
-    const auto node = self.loans_.extract(data);
+    HookedAllocator& self = instance();
+    std::unique_lock lock(self.allocations_mutex_);
+    const auto node = self.allocations_.extract(data);
     lock.unlock();
     // Raw memory is freed through whichever allocator is installed, so it may not be in the map.
     if (node.empty()) return self.inner_.load()->raw_deallocate(data);
-    Loan& loan = node.mapped();
-    for (const auto& [tap, on_free] : loan.on_free) on_free(loan.block);
+    Allocation& allocation = node.mapped();
+    for (const auto& [tap, on_free] : allocation.on_free) on_free(allocation.block);
   }
 
   std::mutex install_mutex_;
@@ -117,25 +118,25 @@ class TappedAllocator final : public c10::Allocator {
   bool in_chain_ = false;
   std::atomic<c10::Allocator*> inner_ = nullptr;
 
-  std::mutex loans_mutex_;
-  std::unordered_map<const void*, Loan> loans_;
+  std::mutex allocations_mutex_;
+  std::unordered_map<const void*, Allocation> allocations_;
 };
 
 AllocatorTap::AllocatorTap(Hooks hooks)
     : hooks_(std::move(hooks)),
       id_(taps_made++),
       outer_(innermost),
-      works_(TappedAllocator::instance().install()) {
+      works_(HookedAllocator::instance().install()) {
   innermost = this;
 }
 
 AllocatorTap::~AllocatorTap() {
   innermost = outer_;
-  TappedAllocator::instance().uninstall();
+  HookedAllocator::instance().uninstall();
 }
 
 bool AllocatorTap::awaits(const void* data) const {
-  return TappedAllocator::instance().awaits(id_, data);
+  return HookedAllocator::instance().awaits(id_, data);
 }
 
 }  // namespace xray::detail

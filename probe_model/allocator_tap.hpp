@@ -1,4 +1,4 @@
-// Watching the CPU tensor allocations of one thread.
+// Hooks on the CPU tensor allocations of one thread.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -15,12 +15,12 @@ struct Block {
   size_t bytes = 0;
 };
 
-/// Calls its hooks for this thread's allocations while it lives. Taps nest, and other threads are
-/// left alone. LibTorch has its own allocator back when the last tap ends.
+/// Calls its hooks for this thread's allocations while it lives. Instances nest, and other threads
+/// are left alone. LibTorch has its own allocator back when the last instance ends.
 class AllocatorTap {
  public:
-  /// Called when a block is freed, on any thread and perhaps after the tap has ended. It may take
-  /// the memory, unless another tap already has.
+  /// Called when a block is freed, on any thread and perhaps after the AllocatorTap has ended. It
+  /// may take the memory, unless another hook already has.
   using OnFree = std::function<void(Block&)>;
 
   struct Hooks {
@@ -37,14 +37,14 @@ class AllocatorTap {
 
   /// False if the program has installed a CPU allocator of a priority above 0.
   bool works() const { return works_; }
-  /// Whether this tap will be told when the block that starts here is freed.
+  /// Whether these hooks will be told when the block that starts here is freed.
   bool awaits(const void* data) const;
 
  private:
-  friend class TappedAllocator;
+  friend class HookedAllocator;
 
   Hooks hooks_;
-  /// Unlike its address, never that of an earlier tap.
+  /// Identifies this instance. Its address could be that of an earlier one.
   uint64_t id_;
   const AllocatorTap* outer_;
   bool works_;

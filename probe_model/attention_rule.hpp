@@ -1,4 +1,4 @@
-// Who may see whom, from the ways in which users mark documents.
+// Turns attention masks, position ids and cumulative lengths into one attention mask.
 #pragma once
 
 #include "token_xray/probe.hpp"

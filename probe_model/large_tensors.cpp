@@ -19,8 +19,9 @@ void ask_for_huge_pages(void* data, size_t bytes) {
 /// Freed blocks by size. Any thread may free one.
 class Pool {
  public:
-  /// Empty if no block fits. The sizes have then changed, so blocks make room for the new one. Only
-  /// far larger ones stay: they are logits, and this is the gradient of a parameter.
+  /// Empty if no block fits. The step has then moved on to other sizes, so the pool frees its
+  /// blocks, except far larger ones: those held logits, and the next forward pass will want them
+  /// again.
   Block take(size_t bytes) {
     const std::lock_guard lock(mutex_);
     const auto next = free_.lower_bound(bytes);

@@ -23,8 +23,7 @@ void begin_forward(const ProbeState& state, const torch::Tensor& input_ids, cons
   if (state.on_forward) state.on_forward(input_ids, inputs);
 }
 
-/// Applies `map` to the embedding of each id: once per token, or once per id if there are fewer
-/// ids.
+/// Applies `map` to the embedded ids: once per token, or once per id if that is less work.
 template <class Map>
 torch::Tensor map_embedded(const Llama& llama, const torch::Tensor& input_ids, const Map& map) {
   if (input_ids.numel() >= llama.sizes.vocab) {

@@ -5,27 +5,27 @@
 namespace xray::detail {
 
 GradientRows::GradientRows(const Batch& batch, const ProbeWeights& planted, const TokenLoss& loss,
-                           const Gradients& gradients)
+                           const Gradients& tensors)
     : batch(batch),
       planted(planted),
       loss(loss),
-      gradients(gradients),
-      width(gradients.embedding.size() / batch.vocab),
+      tensors(tensors),
+      width(tensors.embedding.size() / batch.vocab),
       rows(batch.vocab),
       cell_of(batch.pairs.size()),
-      roundoff_(facts(gradients.stored).roundoff),
+      roundoff_(facts(tensors.stored).roundoff),
       predictions_(predictions(planted, loss)) {
-  const Precision coarsest = std::max(gradients.stored, gradients.coarsest);
-  tolerance = gradients.tolerance.value_or(facts(coarsest).tolerance);
+  const Precision coarsest = std::max(tensors.stored, tensors.coarsest);
+  tolerance = tensors.tolerance.value_or(facts(coarsest).tolerance);
   rough = 8 * facts(coarsest).roundoff;
   underflow = coarsest == Precision::float16 ? 0x1p-25 * std::max(1.0, loss.temperature) : 0;
-  if (gradients.stored == Precision::float16) underflow *= std::max(1.0, planted.shrink);
+  if (tensors.stored == Precision::float16) underflow *= std::max(1.0, planted.shrink);
   index_cells();
   weigh_cells();
 }
 
 std::vector<double> GradientRows::raw_row(int a) const {
-  const auto read = gradients.embedding.subspan(a * width, batch.vocab);
+  const auto read = tensors.embedding.subspan(a * width, batch.vocab);
   std::vector<double> values(read.begin(), read.end());
   for (double& value : values) value *= planted.shrink;
   return values;
@@ -69,13 +69,13 @@ void GradientRows::weigh_cells() {
   for (int a = 0; a < batch.vocab; ++a) {
     Row& entry = rows[a];
     const std::vector<double> values = row(a);
-    const auto& pull = prediction(a).pull;
+    const auto& softmax = prediction(a).softmax;
     const auto sinks = [&](const std::vector<double>& of) {
       return std::reduce(&of[batch.first_sink()], &of[batch.first_sink() + kSinks]);
     };
-    entry.total = sinks(values) / sinks(pull);
+    entry.total = sinks(values) / sinks(softmax);
     for (Cell& cell : entry.cells) {
-      cell.weight = (entry.total * pull[cell.target] - values[cell.target]) / kept;
+      cell.weight = (entry.total * softmax[cell.target] - values[cell.target]) / kept;
       entry.mass += std::abs(cell.weight);
     }
     entry.mass = std::max(entry.mass, std::abs(entry.total));

@@ -24,7 +24,7 @@ struct Row {
   std::vector<Cell> cells;
   /// How often the id is an input.
   int tokens = 0;
-  /// The sum of the row's weights as the sinks show it, and of their sizes.
+  /// The sum of the row's weights, read from the sinks' columns, and the sum of their sizes.
   double total = 0;
   double mass = 0;
 };
@@ -41,7 +41,7 @@ struct Sum {
 class GradientRows {
  public:
   GradientRows(const Batch& batch, const ProbeWeights& planted, const TokenLoss& loss,
-               const Gradients& gradients);
+               const Gradients& tensors);
 
   /// Row a of the gradient with respect to the planted logits, and to the softmax's arguments.
   std::vector<double> raw_row(int a) const;
@@ -50,10 +50,11 @@ class GradientRows {
 
   /// The size of the softmax terms in cell (a, b).
   double soft(int a, int b) const {
-    return rows[a].mass * (prediction(a).pull[b] + 2 * loss.label_smoothing / batch.vocab);
+    return rows[a].mass * (prediction(a).softmax[b] + 2 * loss.label_smoothing / batch.vocab);
   }
 
-  /// Each addition loses at most a rounding of the sum, and never more than the term that it adds.
+  /// The most that rounding can change a cell's sum. Each addition loses at most a rounding of the
+  /// sum, and never more than the term that it adds.
   double slack(const Sum& sum) const {
     const double step = roundoff_ * (sum.soft + sum.own);
     const double lost = std::min(sum.soft, rough * sum.soft + sum.tokens * underflow);
@@ -69,7 +70,7 @@ class GradientRows {
   const Batch& batch;
   const ProbeWeights& planted;
   const TokenLoss& loss;
-  const Gradients& gradients;
+  const Gradients& tensors;
   /// Columns in the embedding gradient.
   size_t width;
   double tolerance;
@@ -78,7 +79,7 @@ class GradientRows {
   /// The absolute error of one term in float16.
   double underflow;
 
-  /// With the weights that the declared loss gives.
+  /// One for each input id, with the weights that are read if the loss is the declared one.
   std::vector<Row> rows;
   /// For each target of the batch, its place in its row's cells.
   std::vector<int> cell_of;

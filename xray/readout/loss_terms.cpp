@@ -1,5 +1,6 @@
-// In each row, gradient = total · pull - smoothing / V + entropy · p · (log p + H) - targets.
-// The columns that are never targets give the three coefficients, and the targets are what is left.
+// In each row, gradient = total · softmax - smoothing / V + entropy · p · (log p + H) -
+// targets. The columns that are never targets give the three coefficients, and the targets are what
+// is left.
 #include "xray/readout/loss_terms.hpp"
 
 #include <array>
@@ -9,13 +10,13 @@
 namespace xray::detail {
 namespace {
 
-enum Term { kPull, kSmoothing, kEntropy, kTerms };
+enum Term { kSoftmax, kSmoothing, kEntropy, kTerms };
 using Coefficients = std::array<double, kTerms>;
 using Column = std::array<double, kNeverTargets>;
 
 Coefficients directions(const Prediction& prediction, int b) {
   const double p = prediction.p[b];
-  return {prediction.pull[b], -1.0 / prediction.p.size(),
+  return {prediction.softmax[b], -1.0 / prediction.p.size(),
           p > 0 ? p * (std::log(p) + prediction.entropy) : 0};
 }
 
@@ -45,33 +46,31 @@ Coefficients solve(std::array<Column, kTerms> columns, Column values,
 }
 
 /// The coefficients of every row, if these terms explain all never-target columns.
-std::optional<std::vector<Coefficients>> fit(const GradientRows& gradient_rows,
+std::optional<std::vector<Coefficients>> fit(const GradientRows& gradient,
                                              const std::vector<Term>& terms) {
   std::vector<Coefficients> fitted;
-  for (int a = 0; a < gradient_rows.batch.vocab; ++a) {
-    const Prediction& prediction = gradient_rows.prediction(a);
+  for (int a = 0; a < gradient.batch.vocab; ++a) {
+    const Prediction& prediction = gradient.prediction(a);
     std::array<Column, kTerms> columns{};
     Column values{};
     for (int k = 0; k < kNeverTargets; ++k) {
-      const int b = gradient_rows.batch.first_sink() + k;
-      const double size =
-          prediction.p[b] + gradient_rows.loss.label_smoothing / gradient_rows.batch.vocab;
+      const int b = gradient.batch.first_sink() + k;
+      const double size = prediction.p[b] + gradient.loss.label_smoothing / gradient.batch.vocab;
       const Coefficients direction = directions(prediction, b);
       for (int i = 0; i < kTerms; ++i) columns[i][k] = direction[i] / size;
-      values[k] = gradient_rows.gradients.embedding[a * gradient_rows.width + b] *
-                  gradient_rows.planted.shrink / prediction.slope[b] / size;
+      values[k] = gradient.tensors.embedding[a * gradient.width + b] * gradient.planted.shrink /
+                  prediction.slope[b] / size;
     }
     const Coefficients& solution = fitted.emplace_back(solve(columns, values, terms));
-    const double relative =
-        gradient_rows.tolerance + gradient_rows.drift(gradient_rows.rows[a].tokens);
+    const double relative = gradient.tolerance + gradient.drift(gradient.rows[a].tokens);
     for (int k = 0; k < kNeverTargets; ++k) {
-      double size = std::max(gradient_rows.rows[a].mass, gradient_rows.unit);
+      double size = std::max(gradient.rows[a].mass, gradient.unit);
       for (int i = 0; i < kTerms; ++i) {
         values[k] -= solution[i] * columns[i][k];
         size = std::max(size, std::abs(solution[i] * columns[i][k]));
       }
-      const double lost = gradient_rows.rows[a].tokens * gradient_rows.underflow /
-                          prediction.p[gradient_rows.batch.first_sink() + k];
+      const double lost = gradient.rows[a].tokens * gradient.underflow /
+                          prediction.p[gradient.batch.first_sink() + k];
       if (!(std::abs(values[k]) <= relative * size + lost)) return std::nullopt;
     }
   }
@@ -91,14 +90,14 @@ struct Slope {
 
 }  // namespace
 
-Explanation explain(const GradientRows& gradient_rows) {
-  const int vocab = gradient_rows.batch.vocab;
-  std::optional<std::vector<Coefficients>> fitted;
-  for (const std::vector<Term>& terms : std::vector<std::vector<Term>>{
-           {kPull}, {kPull, kSmoothing}, {kPull, kEntropy}, {kPull, kSmoothing, kEntropy}}) {
-    if (!fitted) fitted = fit(gradient_rows, terms);
-  }
-  Explanation found{.fits = fitted.has_value(), .rows = gradient_rows.rows};
+Explanation explain(const GradientRows& gradient) {
+  const int vocab = gradient.batch.vocab;
+  const int first_sink = gradient.batch.first_sink();
+  auto fitted = fit(gradient, {kSoftmax});
+  if (!fitted) fitted = fit(gradient, {kSoftmax, kSmoothing});
+  if (!fitted) fitted = fit(gradient, {kSoftmax, kEntropy});
+  if (!fitted) fitted = fit(gradient, {kSoftmax, kSmoothing, kEntropy});
+  Explanation found{.fits = fitted.has_value(), .rows = gradient.rows};
 
   Slope smoothing, z_loss, entropy;
   std::vector<double> row_sums, z_directions;
@@ -106,31 +105,30 @@ Explanation explain(const GradientRows& gradient_rows) {
   int most_tokens = 0;
   for (int a = 0; a < vocab; ++a) {
     Row& row = found.rows[a];
-    const Prediction& prediction = gradient_rows.prediction(a);
+    const Prediction& prediction = gradient.prediction(a);
     const Coefficients terms = fitted ? (*fitted)[a] : Coefficients{row.total, 0, 0};
-    const std::vector<double> values = gradient_rows.row(a);
+    const std::vector<double> values = gradient.row(a);
     for (Cell& cell : row.cells) cell_at[cell.target] = &cell;
-    const double spread = terms[kPull] * gradient_rows.loss.label_smoothing + terms[kSmoothing];
+    const double spread = terms[kSoftmax] * gradient.loss.label_smoothing + terms[kSmoothing];
     double weight = spread;
     for (int b = 0; b < vocab; ++b) {
-      const double softmax = terms[kEntropy] != 0
-                                 ? dot(terms, directions(prediction, b))
-                                 : terms[kPull] * prediction.pull[b] - terms[kSmoothing] / vocab;
-      const double left = softmax - values[b];
+      const double expected = terms[kEntropy] != 0 ? dot(terms, directions(prediction, b))
+                                                   : terms[kSoftmax] * prediction.softmax[b] -
+                                                         terms[kSmoothing] / vocab;
+      const double left = expected - values[b];
       if (Cell* cell = std::exchange(cell_at[b], nullptr)) {
         weight += cell->weight = left;
         continue;
       }
-      const double soft = gradient_rows.soft(a, b) + std::abs(terms[kSmoothing]) / vocab;
-      const double size = std::max(soft, gradient_rows.unit);
-      const double beyond = std::abs(left) - gradient_rows.slack({soft, 0, row.tokens, 0}) -
-                            gradient_rows.drift(row.tokens) * soft;
-      // Where the softmax itself is not the planted one, only a clear spike is a target.
-      const bool spike = fitted ? beyond > gradient_rows.tolerance * size
-                                : beyond > soft + gradient_rows.unit / 10;
-      if (spike && (b < gradient_rows.batch.first_sink() ||
-                    b >= gradient_rows.batch.first_sink() + kNeverTargets)) {
-        found.unintended_pairs.push_back({{a, b}, left});
+      const double soft = gradient.soft(a, b) + std::abs(terms[kSmoothing]) / vocab;
+      const double size = std::max(soft, gradient.unit);
+      const double beyond = std::abs(left) - gradient.slack({soft, 0, row.tokens, 0}) -
+                            gradient.drift(row.tokens) * soft;
+      // Where the softmax itself is not the planted one, only a large excess counts as a target.
+      const bool is_target =
+          fitted ? beyond > gradient.tolerance * size : beyond > soft + gradient.unit / 10;
+      if (is_target && (b < first_sink || b >= first_sink + kNeverTargets)) {
+        found.unintended.push_back({{a, b}, left});
         weight += left;
       } else {
         found.terms.unexplained = std::max(found.terms.unexplained, beyond / size);
@@ -148,35 +146,34 @@ Explanation explain(const GradientRows& gradient_rows) {
   if (fitted) {
     found.terms.label_smoothing = smoothing.value();
     found.terms.entropy = entropy.value();
-    const bool clear = 2 * std::abs(z_loss.value()) >
-                       gradient_rows.tolerance / 2 + gradient_rows.drift(most_tokens);
-    found.terms.z_loss = clear || gradient_rows.loss.z_loss > 0 ? z_loss.value() : 0;
+    const bool clear =
+        2 * std::abs(z_loss.value()) > gradient.tolerance / 2 + gradient.drift(most_tokens);
+    found.terms.z_loss = clear || gradient.loss.z_loss > 0 ? z_loss.value() : 0;
     for (int a = 0; a < vocab; ++a) {
       const double gap = std::abs(row_sums[a] - found.terms.z_loss * z_directions[a]);
       found.terms.unexplained =
-          std::max(found.terms.unexplained, gap / std::max(found.rows[a].mass, gradient_rows.unit) -
-                                                2 * gradient_rows.drift(found.rows[a].tokens));
+          std::max(found.terms.unexplained, gap / std::max(found.rows[a].mass, gradient.unit) -
+                                                2 * gradient.drift(found.rows[a].tokens));
     }
   }
   const bool smoothed = fitted && found.terms.label_smoothing < 1;
-  const double kept =
-      1 - (smoothed ? found.terms.label_smoothing : gradient_rows.loss.label_smoothing);
-  for (UnintendedPair& unintended_pair : found.unintended_pairs) unintended_pair.weight /= kept;
+  const double kept = 1 - (smoothed ? found.terms.label_smoothing : gradient.loss.label_smoothing);
+  for (UnintendedPair& pair : found.unintended) pair.weight /= kept;
   for (Row& row : found.rows) {
     for (Cell& cell : row.cells) cell.weight /= kept;
   }
   return found;
 }
 
-std::optional<double> apparent_temperature(const GradientRows& gradient_rows) {
-  const int a = std::ranges::max_element(gradient_rows.rows, {},
+std::optional<double> apparent_temperature(const GradientRows& gradient) {
+  const int a = std::ranges::max_element(gradient.rows, {},
                                          [](const Row& row) { return std::abs(row.total); }) -
-                gradient_rows.rows.begin();
-  const std::vector<double> values = gradient_rows.row(a);
-  const auto& p = gradient_rows.prediction(a).p;
-  const auto sinks = p.begin() + gradient_rows.batch.first_sink();
+                gradient.rows.begin();
+  const std::vector<double> values = gradient.row(a);
+  const auto& p = gradient.prediction(a).p;
+  const auto sinks = p.begin() + gradient.batch.first_sink();
   const auto [low, high] = std::minmax_element(sinks, sinks + kSinks);
-  const double temperature = gradient_rows.loss.temperature * std::log(*high / *low) /
+  const double temperature = gradient.loss.temperature * std::log(*high / *low) /
                              std::log(values[high - p.begin()] / values[low - p.begin()]);
   if (temperature > 0.05 && temperature < 100) return temperature;
   return std::nullopt;

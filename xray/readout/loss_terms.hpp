@@ -18,14 +18,14 @@ struct Explanation {
   /// Whether the never-target columns are explained. If not, the terms are not measured.
   bool fits = false;
   Terms terms;
-  std::vector<UnintendedPair> unintended_pairs;
-  /// The gauge's rows, with the weights that go with the measured terms.
+  std::vector<UnintendedPair> unintended;
+  /// The gradient's rows, with the weights read again under the measured terms.
   std::vector<Row> rows;
 };
 
-Explanation explain(const GradientRows& gradient_rows);
+Explanation explain(const GradientRows& gradient);
 
-/// The temperature that the sinks of the heaviest row suggest, if they suggest one.
-std::optional<double> apparent_temperature(const GradientRows& gradient_rows);
+/// The temperature that the sinks of the row with the largest weight imply, if it is plausible.
+std::optional<double> apparent_temperature(const GradientRows& gradient);
 
 }  // namespace xray::detail

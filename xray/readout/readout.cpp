@@ -12,14 +12,13 @@
 namespace xray::detail {
 namespace {
 
-void take_weights(const GradientRows& gradient_rows, const std::vector<Row>& rows,
-                  Reading& reading) {
+void take_weights(const GradientRows& gradient, const std::vector<Row>& rows, Reading& reading) {
   std::map<std::pair<int, int>, std::vector<int>> pooled;
   size_t t = 0;
   for (size_t i = 0; i < reading.weights.size(); ++i) {
     for (double& weight : reading.weights[i]) {
-      const auto [input, target] = gradient_rows.batch.pairs[t];
-      const Cell& cell = rows[input].cells[gradient_rows.cell_of[t]];
+      const auto [input, target] = gradient.batch.pairs[t];
+      const Cell& cell = rows[input].cells[gradient.cell_of[t]];
       weight = cell.weight / cell.tokens;
       reading.rounding[i] = std::max(reading.rounding[i], cell.noise / cell.tokens);
       if (cell.tokens > 1) pooled[{input, target}].push_back(t);
@@ -29,8 +28,9 @@ void take_weights(const GradientRows& gradient_rows, const std::vector<Row>& row
   for (auto& [pair, targets] : pooled) reading.pooled.push_back(std::move(targets));
 }
 
-Cause other_term(const std::string& id, const std::string& what, double measured, double declared,
-                 const std::string& option) {
+Cause other_term(const std::string& id, const std::string& what, double measured, double declared) {
+  std::string option = id;
+  std::ranges::replace(option, '-', '_');
   return {id,
           text("the loss has ", what, " of ", rounded(measured), ", but ",
                declared == 0 ? "none" : rounded(declared), " was declared."),
@@ -39,28 +39,25 @@ Cause other_term(const std::string& id, const std::string& what, double measured
 }
 
 /// Names the terms in which the step's loss differs from the declared one.
-void name_terms(const GradientRows& gradient_rows, const Explanation& found, Reading& reading) {
+void name_terms(const GradientRows& gradient, const Explanation& found, Reading& reading) {
   const Terms& terms = reading.terms;
   const auto differs = [&](double measured, double declared) {
-    return found.fits && std::abs(measured - declared) >
-                             gradient_rows.tolerance / 8 +
-                                 (gradient_rows.tolerance + gradient_rows.rough) * declared;
+    return found.fits &&
+           std::abs(measured - declared) >
+               gradient.tolerance / 8 + (gradient.tolerance + gradient.rough) * declared;
   };
   auto& causes = reading.residual_causes;
-  if (differs(terms.label_smoothing, gradient_rows.loss.label_smoothing)) {
-    causes.push_back(other_term("label-smoothing", "label smoothing", terms.label_smoothing,
-                                gradient_rows.loss.label_smoothing, "label_smoothing"));
-  }
-  if (differs(terms.z_loss, gradient_rows.loss.z_loss)) {
-    causes.push_back(
-        other_term("z-loss", "a z-loss", terms.z_loss, gradient_rows.loss.z_loss, "z_loss"));
-  }
+  const auto name = [&](const char* id, const char* what, double measured, double declared) {
+    if (differs(measured, declared)) causes.push_back(other_term(id, what, measured, declared));
+  };
+  name("label-smoothing", "label smoothing", terms.label_smoothing, gradient.loss.label_smoothing);
+  name("z-loss", "a z-loss", terms.z_loss, gradient.loss.z_loss);
   if (differs(terms.entropy, 0)) {
     causes.push_back({"entropy-term",
                       text("the loss has an entropy bonus of ", rounded(terms.entropy), "."),
                       "turn it off for the measurement: it is no weighting of the targets."});
   }
-  if (terms.padding > gradient_rows.tolerance && !reading.unintended_totals.contains("padding")) {
+  if (terms.padding > gradient.tolerance && !reading.unintended_totals.contains("padding")) {
     causes.push_back({"padding-gradient",
                       text("gradient reached the logits at padding (", rounded(terms.padding),
                            " of a token's weight)."),
@@ -69,56 +66,54 @@ void name_terms(const GradientRows& gradient_rows, const Explanation& found, Rea
 }
 
 /// Fills in the weights and what else the gradient holds, once the declared loss does not fit.
-void read_impure(const GradientRows& gradient_rows, Reading& reading) {
-  const Explanation found = explain(gradient_rows);
-  if (const auto temperature = found.fits ? std::nullopt : apparent_temperature(gradient_rows)) {
-    TokenLoss tempered = gradient_rows.loss;
+void read_other_loss(const GradientRows& gradient, Reading& reading) {
+  const Explanation found = explain(gradient);
+  if (const auto temperature = found.fits ? std::nullopt : apparent_temperature(gradient)) {
+    TokenLoss tempered = gradient.loss;
     tempered.temperature = *temperature;
-    const GradientRows other(gradient_rows.batch, gradient_rows.planted, tempered,
-                             gradient_rows.gradients);
+    const GradientRows other(gradient.batch, gradient.planted, tempered, gradient.tensors);
     if (explain(other).fits) {
-      reading.residual_causes.push_back(other_term("temperature", "a temperature", *temperature,
-                                                   gradient_rows.loss.temperature, "temperature"));
-      read_impure(other, reading);
+      reading.residual_causes.push_back(
+          other_term("temperature", "a temperature", *temperature, gradient.loss.temperature));
+      read_other_loss(other, reading);
       return;
     }
   }
-  take_weights(gradient_rows, found.rows, reading);
+  take_weights(gradient, found.rows, reading);
   reading.terms = found.terms;
-  if (const int pad = gradient_rows.batch.layout.pad_id; gradient_rows.rows[pad].cells.empty()) {
-    for (const double value : gradient_rows.row(pad)) {
-      reading.terms.padding = std::max(reading.terms.padding, std::abs(value) / gradient_rows.unit);
+  if (const int pad = gradient.batch.layout.pad_id; gradient.rows[pad].cells.empty()) {
+    for (const double value : gradient.row(pad)) {
+      reading.terms.padding = std::max(reading.terms.padding, std::abs(value) / gradient.unit);
     }
   }
-  locate_unintended(gradient_rows.batch, found.unintended_pairs, reading);
-  name_terms(gradient_rows, found, reading);
+  locate_unintended(gradient.batch, found.unintended, reading);
+  name_terms(gradient, found, reading);
 }
 
-void judge_other_parameters(const GradientRows& gradient_rows, const Residuals& found,
+void judge_other_parameters(const GradientRows& gradient, const Residuals& found,
                             Reading& reading) {
-  if (!(found.head <= gradient_rows.tolerance)) {
+  if (!(found.head <= gradient.tolerance)) {
     reading.residual_causes.push_back(
         {"head-gradient",
          text("the head's gradient differs by ", rounded(found.head),
               " of its size from the one that reached the hidden states."),
-         "scale and accumulate both alike in a chunked or hand-written "
-         "backward, and keep penalties "
-         "on the parameters out of the loss."});
+         "scale and accumulate both alike in a chunked or hand-written backward, and keep "
+         "penalties on the parameters out of the loss."});
   }
-  if (!(found.carriers <= gradient_rows.tolerance)) {
+  if (!(found.carriers <= gradient.tolerance)) {
     reading.residual_causes.push_back(
         {"outside-logits", "part of the embedding's gradient does not come through the logits.",
          "turn off penalties on the parameters or the hidden states for the measurement."});
   }
-  if (found.head_drift > 10 * gradient_rows.tolerance) {
+  if (found.head_drift > 10 * gradient.tolerance) {
     reading.blind_spots.push_back(text("an error of less than ", rounded(100 * found.head_drift, 3),
                                        "% in the head's gradient alone"));
   }
-  const int most = std::ranges::max(gradient_rows.rows, {}, &Row::tokens).tokens;
-  if (gradient_rows.drift(most) > 5 * gradient_rows.tolerance) {
+  const int most = std::ranges::max(gradient.rows, {}, &Row::tokens).tokens;
+  if (gradient.drift(most) > 5 * gradient.tolerance) {
     reading.blind_spots.push_back(text("a z-loss or entropy term of less than ",
-                                       rounded(gradient_rows.drift(most), 1), ", lost in sums of ",
-                                       most, " tokens"));
+                                       rounded(gradient.drift(most), 1), ", lost in sums of ", most,
+                                       " tokens"));
   }
 }
 
@@ -164,24 +159,22 @@ Reading read_gradients(const Batch& batch, const ProbeWeights& planted, const To
   if (!std::isfinite(reading.gradient_norm))
     return without_reading(reading, reading_cause::not_finite());
 
-  const GradientRows gradient_rows(batch, planted, loss, gradients);
-  if (gradient_rows.unit == 0) return without_reading(reading, reading_cause::zero_gradient());
-  if (!std::isfinite(gradient_rows.unit))
-    return without_reading(reading, reading_cause::not_finite());
-  const Residuals found = residuals_of(gradient_rows);
+  const GradientRows gradient(batch, planted, loss, gradients);
+  if (gradient.unit == 0) return without_reading(reading, reading_cause::zero_gradient());
+  const Residuals found = residuals_of(gradient);
   reading.min_cos = found.min_cos;
   reading.residual = std::max({found.logits, found.carriers, found.head});
-  if (!std::isfinite(found.logits + found.carriers + found.head)) {
+  if (!std::isfinite(gradient.unit + found.logits + found.carriers + found.head)) {
     return without_reading(reading, reading_cause::not_finite());
   }
-  if (found.logits <= gradient_rows.tolerance) {
-    take_weights(gradient_rows, gradient_rows.rows, reading);
-    if (loss.label_smoothing > 0 || loss.z_loss > 0) reading.terms = explain(gradient_rows).terms;
+  if (found.logits <= gradient.tolerance) {
+    take_weights(gradient, gradient.rows, reading);
+    if (loss.label_smoothing > 0 || loss.z_loss > 0) reading.terms = explain(gradient).terms;
     reading.terms.unexplained = found.logits;
   } else {
-    read_impure(gradient_rows, reading);
+    read_other_loss(gradient, reading);
   }
-  judge_other_parameters(gradient_rows, found, reading);
+  judge_other_parameters(gradient, found, reading);
   return reading;
 }
 

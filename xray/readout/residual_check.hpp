@@ -17,6 +17,6 @@ struct Residuals {
   double min_cos = 1;
 };
 
-Residuals residuals_of(const GradientRows& gradient_rows);
+Residuals residuals_of(const GradientRows& gradient);
 
 }  // namespace xray::detail

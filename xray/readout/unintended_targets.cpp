@@ -22,14 +22,13 @@ struct Origin {
   }
 };
 
-std::vector<Origin> origins(const Batch& batch,
-                            const std::vector<UnintendedPair>& unintended_pairs) {
+std::vector<Origin> origins(const Batch& batch, const std::vector<UnintendedPair>& pairs) {
   const size_t vocab = batch.vocab;
-  std::vector<int> stray_at(vocab * vocab, -1);
-  for (size_t s = 0; s < unintended_pairs.size(); ++s) {
-    stray_at[unintended_pairs[s].pair.input * vocab + unintended_pairs[s].pair.target] = s;
+  std::vector<int> index_of(vocab * vocab, -1);
+  for (size_t s = 0; s < pairs.size(); ++s) {
+    index_of[pairs[s].pair.input * vocab + pairs[s].pair.target] = s;
   }
-  std::vector<Origin> found(unintended_pairs.size());
+  std::vector<Origin> found(pairs.size());
   // By id: where it stands at all, and where it ends or begins a sequence.
   std::vector<Origin> anywhere(vocab), ends(vocab);
   std::vector<bool> begins(vocab);
@@ -39,7 +38,7 @@ std::vector<Origin> origins(const Batch& batch,
     const int last = ids.size() - 1;
     for (int t = 0; t <= last; ++t) {
       const auto offer = [&](Kind kind, int target) {
-        const int s = stray_at[ids[t] * vocab + target];
+        const int s = index_of[ids[t] * vocab + target];
         if (s >= 0) found[s].offer(kind, i, t);
       };
       anywhere[ids[t]].offer(kOther, i, t);
@@ -56,11 +55,11 @@ std::vector<Origin> origins(const Batch& batch,
   // Padding is the pad id, or any reserved id that follows itself.
   const auto reserved = [&](int id) { return id < batch.layout.reserved; };
   const auto pads = [&](int id) {
-    return reserved(id) && (id == batch.layout.pad_id || stray_at[id * vocab + id] >= 0);
+    return reserved(id) && (id == batch.layout.pad_id || index_of[id * vocab + id] >= 0);
   };
-  for (size_t s = 0; s < unintended_pairs.size(); ++s) {
+  for (size_t s = 0; s < pairs.size(); ++s) {
     if (found[s].kind < kEarlier) continue;
-    const auto [a, b] = unintended_pairs[s].pair;
+    const auto [a, b] = pairs[s].pair;
     const Kind kind = pads(a) || pads(b)                ? kPadding
                       : ends[a].places > 0 && begins[b] ? kBoundary
                       : reserved(a) || reserved(b)      ? kSpecial
@@ -74,25 +73,24 @@ std::vector<Origin> origins(const Batch& batch,
 
 }  // namespace
 
-void locate_unintended(const Batch& batch, const std::vector<UnintendedPair>& unintended_pairs,
+void locate_unintended(const Batch& batch, const std::vector<UnintendedPair>& pairs,
                        Reading& reading) {
-  if (unintended_pairs.empty()) return;
-  const std::vector<Origin> found = origins(batch, unintended_pairs);
-  std::vector<int> order(unintended_pairs.size());
+  if (pairs.empty()) return;
+  const std::vector<Origin> found = origins(batch, pairs);
+  std::vector<int> order(pairs.size());
   std::array<UnintendedTotal, kKindNames.size()> totals;
-  for (size_t s = 0; s < unintended_pairs.size(); ++s) {
+  for (size_t s = 0; s < pairs.size(); ++s) {
     order[s] = s;
     totals[found[s].kind].places += found[s].kind < kBoundary ? found[s].places : 1;
-    totals[found[s].kind].weight += unintended_pairs[s].weight;
+    totals[found[s].kind].weight += pairs[s].weight;
   }
   for (size_t kind = 0; kind < totals.size(); ++kind) {
     if (totals[kind].places > 0) reading.unintended_totals[kKindNames[kind]] = totals[kind];
   }
 
   if (order.size() > kListedUnintended) {
-    std::ranges::nth_element(order, order.begin() + kListedUnintended, {}, [&](int s) {
-      return std::pair(-std::abs(unintended_pairs[s].weight), s);
-    });
+    std::ranges::nth_element(order, order.begin() + kListedUnintended, {},
+                             [&](int s) { return std::pair(-std::abs(pairs[s].weight), s); });
     order.resize(kListedUnintended);
   }
   std::ranges::sort(order, {}, [&](int s) {
@@ -100,8 +98,8 @@ void locate_unintended(const Batch& batch, const std::vector<UnintendedPair>& un
   });
   for (const int s : order) {
     reading.unintended.push_back({kKindNames[found[s].kind], found[s].sequence, found[s].position,
-                                  std::max(found[s].places, 1), unintended_pairs[s].pair.input,
-                                  unintended_pairs[s].pair.target, unintended_pairs[s].weight});
+                                  std::max(found[s].places, 1), pairs[s].pair.input,
+                                  pairs[s].pair.target, pairs[s].weight});
   }
 }
 

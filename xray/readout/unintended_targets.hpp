@@ -6,9 +6,9 @@ namespace xray::detail {
 
 inline constexpr size_t kListedUnintended = 1000;
 
-/// Finds where in the batch each stray pair of ids comes from, and fills in the reading's
-/// `unintended` and `strays`.
-void locate_unintended(const Batch& batch, const std::vector<UnintendedPair>& unintended_pairs,
+/// Finds where in the batch each of these pairs of ids comes from, and fills in the reading's
+/// `unintended` and `unintended_totals`.
+void locate_unintended(const Batch& batch, const std::vector<UnintendedPair>& pairs,
                        Reading& reading);
 
 }  // namespace xray::detail

@@ -11,7 +11,7 @@ namespace xray::detail {
 namespace {
 
 /// Every number is a sum of four squares (Lagrange).
-std::array<int, kBallast> four_squares(int sum) {
+std::array<int, kFillers> four_squares(int sum) {
   for (int a = 0;; ++a) {
     for (int b = 0; b <= a; ++b) {
       for (int c = 0; c <= b; ++c) {
@@ -25,24 +25,24 @@ std::array<int, kBallast> four_squares(int sum) {
 
 }  // namespace
 
-ProbeWeights make_probe_weights(const Batch& batch, const ProbeSettings& probe_settings) {
+ProbeWeights make_probe_weights(const Batch& batch, const ProbeSettings& settings) {
   const int vocab = batch.vocab;
   const bool float16 =
-      probe_settings.stored == Precision::float16 || probe_settings.computed == Precision::float16;
+      settings.stored == Precision::float16 || settings.computed == Precision::float16;
   ProbeWeights planted{.vocab = vocab,
-                       .hidden = (vocab + kCarriers + kBallast + 7) / 8 * 8,
-                       .shrink = probe_settings.shrink.value_or(float16 ? 1 : 1024)};
-  planted.ballast = four_squares(planted.hidden - 1);
+                       .hidden = (vocab + kCarriers + kFillers + 7) / 8 * 8,
+                       .shrink = settings.shrink.value_or(float16 ? 1 : 1024)};
+  planted.fillers = four_squares(planted.hidden - 1);
 
   std::mt19937_64 random(batch.layout.seed);
   for (const int place : permutation(vocab, random)) planted.carrier.push_back(place % kCarriers);
 
   // Where many tokens add into one half-precision cell, a weight absorbs the small softmax terms
   // that follow it. Ordinary ids then get e^-5 of the probability, so that little can be lost.
-  const bool lossy = !batch.unique_ids && (is_half(probe_settings.stored) || float16);
+  const bool lossy = !batch.unique_ids && (is_half(settings.stored) || float16);
   const double ordinary = -std::round(std::log(vocab) + (lossy ? 5 : 0));
   constexpr std::array<double, kSinks> kSinkLogits{0, -0.5, -1.5};
-  random.seed(probe_settings.logit_seed);
+  random.seed(settings.logit_seed);
   for (int c = 0; c < kCarriers; ++c) {
     for (int id = 0; id < vocab; ++id) {
       const int sink = id - batch.first_sink();
@@ -60,8 +60,8 @@ std::vector<double> embedding_weights(const ProbeWeights& planted) {
   for (size_t id = 0; id < planted.vocab; ++id) {
     double* carriers = &weights[id * planted.hidden + planted.vocab];
     carriers[planted.carrier[id]] = planted.shrink;
-    for (int j = 0; j < kBallast; ++j)
-      carriers[kCarriers + j] = planted.ballast[j] * planted.shrink;
+    for (int j = 0; j < kFillers; ++j)
+      carriers[kCarriers + j] = planted.fillers[j] * planted.shrink;
   }
   return weights;
 }
@@ -85,9 +85,9 @@ std::vector<double> head_weights(const ProbeWeights& planted) {
   return weights;
 }
 
-std::array<double, kCarriers + kBallast> carrier_gradient(const ProbeWeights& planted, int id,
+std::array<double, kCarriers + kFillers> carrier_gradient(const ProbeWeights& planted, int id,
                                                           std::span<const double> summed_row) {
-  std::array<double, kCarriers + kBallast> gradient{};
+  std::array<double, kCarriers + kFillers> gradient{};
   for (int c = 0; c < kCarriers; ++c) {
     gradient[c] = std::transform_reduce(summed_row.begin(), summed_row.end(),
                                         planted.logits_of(c).begin(), 0.0);
@@ -95,7 +95,7 @@ std::array<double, kCarriers + kBallast> carrier_gradient(const ProbeWeights& pl
   // The norm removes the part along the embedding row itself.
   const double along = gradient[planted.carrier[id]] / planted.hidden;
   gradient[planted.carrier[id]] -= along;
-  for (int j = 0; j < kBallast; ++j) gradient[kCarriers + j] = -planted.ballast[j] * along;
+  for (int j = 0; j < kFillers; ++j) gradient[kCarriers + j] = -planted.fillers[j] * along;
   return gradient;
 }
 
@@ -117,7 +117,7 @@ void backpropagate(const ProbeWeights& planted, std::span<const double> summed,
     }
     out += vocab;
     for (const double value : carrier_gradient(planted, a, row)) *out++ = value * scale;
-    std::fill_n(out, hidden - vocab - kCarriers - kBallast, 0.0);
+    std::fill_n(out, hidden - vocab - kCarriers - kFillers, 0.0);
   }
   std::ranges::fill(head, 0.0);
   for (size_t b = 0; b < vocab; ++b) {

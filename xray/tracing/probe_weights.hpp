@@ -1,8 +1,11 @@
-// The weights that turn a LLaMA into a gauge. With the attention and MLP outputs at zero, the first
-// V entries of row a of the embedding gradient are the summed logit gradient of input id a, divided
-// by `shrink`. docs/method.md derives this.
+// The planted values: parameters that make a LLaMA's embedding gradient show each token's weight.
+// With the attention and MLP outputs at zero, the first V entries of row a of that gradient are the
+// summed logit gradient of input id a, divided by `shrink`. docs/method.md derives this.
 //
-// The hidden state's columns: V read columns | kCarriers carriers | kBallast ballast | zeros.
+// The columns of the hidden state, in order:
+//   V read columns  are zero and meet an identity block in the head, so they get the logit gradient
+//   kCarriers       are one-hot, and pick which of the head's logit vectors an input id gets
+//   kFillers        bring each row's mean square to a power of two; zeros fill the rest
 #pragma once
 
 #include <array>
@@ -17,7 +20,7 @@
 namespace xray::detail {
 
 inline constexpr int kCarriers = 7;
-inline constexpr int kBallast = 4;
+inline constexpr int kFillers = 4;
 /// The final norm's epsilon: too small to move a mean square of 1 or more.
 inline constexpr double kNormEpsilon = 1e-20;
 
@@ -25,12 +28,12 @@ inline constexpr double kNormEpsilon = 1e-20;
 struct ProbeWeights {
   int vocab = 0;
   int hidden = 0;
-  /// [V] which carrier, and so which logit vector, each id has.
+  /// [V] the carrier of each id: the number of its logit vector.
   std::vector<uint8_t> carrier;
   /// [kCarriers, V]
   std::vector<double> logits;
   /// Integers that make each embedding row's mean square exactly shrink², so the norm is exact.
-  std::array<int, kBallast> ballast{};
+  std::array<int, kFillers> fillers{};
   /// A power of two that divides the gradient of the embedding and the head, to keep clipping idle.
   double shrink = 1;
 
@@ -49,20 +52,19 @@ struct ProbeSettings {
   uint64_t logit_seed = 0;
 };
 
-ProbeWeights make_probe_weights(const Batch& batch, const ProbeSettings& probe_settings = {});
+ProbeWeights make_probe_weights(const Batch& batch, const ProbeSettings& settings = {});
 
 std::vector<double> embedding_weights(const ProbeWeights& planted);  ///< [V, hidden]
 std::vector<double> norm_gain(const ProbeWeights& planted);          ///< [hidden]
 std::vector<double> head_weights(const ProbeWeights& planted);       ///< [V, hidden]
 
 /// The gradient of the embedding and of the head, each [V, hidden], that the logit gradient
-/// `summed` gives. `summed` is [V, V], and its row a is the sum over all tokens whose input is id
-/// a.
+/// `summed` gives. That is [V, V]: row a is the sum over all tokens whose input is id a.
 void backpropagate(const ProbeWeights& planted, std::span<const double> summed,
                    std::span<double> embedding, std::span<double> head);
 
 /// The columns after the read columns of one row of that embedding gradient, times `shrink`.
-std::array<double, kCarriers + kBallast> carrier_gradient(const ProbeWeights& planted, int id,
+std::array<double, kCarriers + kFillers> carrier_gradient(const ProbeWeights& planted, int id,
                                                           std::span<const double> summed_row);
 
 }  // namespace xray::detail

@@ -5,7 +5,7 @@
 namespace xray::detail {
 
 SequenceFinder::SequenceFinder(const Batch& batch)
-    : vocab_(batch.vocab), by_id_(batch.vocab, -1), marks_pair_(vocab_ * vocab_) {
+    : vocab_(batch.vocab), by_id_(batch.vocab, -1), starts_signature_(vocab_ * vocab_) {
   const Layout& layout = batch.layout;
   std::vector<int> uses(batch.vocab);
   for (const int32_t id : layout.slots) ++uses[id];
@@ -24,10 +24,10 @@ SequenceFinder::SequenceFinder(const Batch& batch)
       by_id_[ids[t]] = i;
     } else if (t < last) {
       // Two more ids rule out a chance pair where rows meet. A step may leave out the last token.
-      const auto mark = ids.subspan(t, std::clamp(last - t, 2, 4));
+      const auto signature = ids.subspan(t, std::clamp(last - t, 2, 4));
       const int64_t key = ids[t] * vocab_ + ids[t + 1];
-      marks_pair_[key] = true;
-      complete_ &= by_pair_.emplace(key, Mark{i, {mark.begin(), mark.end()}}).second;
+      starts_signature_[key] = true;
+      complete_ &= by_pair_.emplace(key, Signature{i, {signature.begin(), signature.end()}}).second;
     } else {
       complete_ &= batch.targets[i] == 0;
     }
@@ -40,10 +40,10 @@ std::vector<int> SequenceFinder::find(std::span<const int64_t> ids) const {
   for (size_t t = 0; t < ids.size(); ++t) {
     if (!known(t)) continue;
     if (by_id_[ids[t]] >= 0) found.push_back(by_id_[ids[t]]);
-    if (!known(t + 1) || !marks_pair_[ids[t] * vocab_ + ids[t + 1]]) continue;
-    const Mark& mark = by_pair_.at(ids[t] * vocab_ + ids[t + 1]);
-    const auto here = ids.subspan(t, std::min(mark.ids.size(), ids.size() - t));
-    if (std::ranges::equal(here, mark.ids)) found.push_back(mark.sequence);
+    if (!known(t + 1) || !starts_signature_[ids[t] * vocab_ + ids[t + 1]]) continue;
+    const Signature& signature = by_pair_.at(ids[t] * vocab_ + ids[t + 1]);
+    const auto here = ids.subspan(t, std::min(signature.ids.size(), ids.size() - t));
+    if (std::ranges::equal(here, signature.ids)) found.push_back(signature.sequence);
   }
   return found;
 }

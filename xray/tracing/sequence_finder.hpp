@@ -24,16 +24,16 @@ class SequenceFinder {
   bool complete() const { return complete_; }
 
  private:
-  /// A sequence, and the ids by which it is known.
-  struct Mark {
+  /// A sequence, and the ids by which it is recognised.
+  struct Signature {
     int sequence;
     std::vector<int64_t> ids;
   };
 
   int64_t vocab_;
   std::vector<int> by_id_;
-  std::vector<bool> marks_pair_;
-  std::unordered_map<int64_t, Mark> by_pair_;
+  std::vector<bool> starts_signature_;
+  std::unordered_map<int64_t, Signature> by_pair_;
   bool complete_ = true;
 };
 

@@ -41,8 +41,8 @@ std::vector<Prediction> predictions(const ProbeWeights& planted, const TokenLoss
     for (const double value : y) {
       const double p = std::exp(value - prediction.log_z);
       prediction.p.push_back(p);
-      prediction.pull.push_back((1 + 2 * loss.z_loss * prediction.log_z) * p -
-                                loss.label_smoothing / vocab);
+      prediction.softmax.push_back((1 + 2 * loss.z_loss * prediction.log_z) * p -
+                                   loss.label_smoothing / vocab);
       prediction.entropy -= p * (value - prediction.log_z);
     }
   }

@@ -26,11 +26,11 @@ struct TokenLoss {
 void require_loss(std::string_view operation, const TokenLoss& loss);
 
 /// What all input ids with one carrier predict. A token of weight w and target b adds
-/// w · slope · (pull - (1 - label_smoothing) · onehot(b)) to its input's logit gradient.
+/// w · slope · (softmax - (1 - label_smoothing) · onehot(b)) to its input's logit gradient.
 struct Prediction {
-  std::vector<double> p;      ///< [V] softmax(y)
-  std::vector<double> slope;  ///< [V] dy/dz
-  std::vector<double> pull;   ///< [V] (1 + 2 · z_loss · log_z) · p - label_smoothing / V
+  std::vector<double> p;        ///< [V] softmax(y)
+  std::vector<double> slope;    ///< [V] dy/dz
+  std::vector<double> softmax;  ///< [V] (1 + 2 · z_loss · log_z) · p - label_smoothing / V
   double log_z = 0;
   double entropy = 0;
 };

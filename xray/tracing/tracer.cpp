@@ -13,7 +13,8 @@ namespace {
 /// In the slots, a token that repeats one of an earlier sequence.
 constexpr int32_t kCopied = -2;
 constexpr int kSpareIds = 1024;
-/// A sequence of two tokens has one input, so only an id of its own shows who was given it.
+/// A sequence of two tokens has a single input id, so it can be recognised in a forward pass only
+/// if no other token has that id. This many such sequences get one.
 constexpr int kOwnFirstIds = 256;
 /// In a batch of up to this many sequences, each ends on an id of its own.
 constexpr int kOwnEndIds = 64;
@@ -121,7 +122,8 @@ void assign_reused_ids(Batch& batch, int first) {
     if (slot == kOwn) slot = next_own++;
   }
 
-  // By id, the spares and ends used so far after it and the spares before it. -1 stands for no id.
+  // For each id, how many spare ids and end ids have followed it, and how many spare ids have
+  // preceded it. The key -1 stands for no neighbour.
   std::unordered_map<int, int> spares_after, spares_before, ends_after;
   auto prefix = layout.shared.begin();
   for (int i = 0; i < sequences; ++i) {
@@ -184,7 +186,12 @@ Batch make_batch(Layout given) {
   }
   require(!layout.slots.empty(), "layout: there is no sequence.");
   batch.vocab = renumber(layout.slots, first);
+  list_targets(batch);
+  return batch;
+}
 
+void list_targets(Batch& batch) {
+  const Layout& layout = batch.layout;
   std::vector<bool> crosses(layout.lengths.size());
   for (const int i : layout.boundary_targets) crosses[i] = true;
   for (size_t i = 0; i < layout.lengths.size(); ++i) {
@@ -199,7 +206,6 @@ Batch make_batch(Layout given) {
     batch.targets.push_back(batch.pairs.size() - before);
   }
   require(!batch.pairs.empty(), "layout: there is no target at all.");
-  return batch;
 }
 
 }  // namespace xray::detail

@@ -10,8 +10,9 @@
 
 namespace xray::detail {
 
-/// The ids after the reserved ones are never targets. The sinks take most of the probability; the
-/// witnesses have as little as an ordinary id.
+/// The kNeverTargets ids after the reserved ones are never targets, so their logits get only the
+/// softmax's part of the gradient. The first kSinks of them, the sinks, hold most of the
+/// probability. The others have as little as an ordinary id.
 inline constexpr int kSinks = 3;
 inline constexpr int kNeverTargets = 6;
 
@@ -43,5 +44,8 @@ struct Batch {
 
 /// The same layout gives the same ids on every platform.
 Batch make_batch(Layout layout);
+
+/// Fills in the sequences, targets and pairs of a batch whose slots already hold their ids.
+void list_targets(Batch& batch);
 
 }  // namespace xray::detail

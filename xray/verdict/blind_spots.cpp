@@ -8,31 +8,22 @@
 namespace xray::detail {
 namespace {
 
-/// A fault may pass if it is within the tolerance of the measurement, which has an error of its
-/// own.
+/// The measurement has an error of its own, so a fault of this many tolerances may still pass.
 constexpr double kMargin = 1.5;
 constexpr int kLargestGroupTried = 8;
 
-/// The reductions that only a token mean is mistaken for.
+/// Lists the wrong reductions that give the same weights as a token mean on this batch.
 void add_reductions(const Comparison& loose, std::vector<std::string>& spots) {
   const Reading& reading = loose.reading;
   const std::vector<int>& targets = reading.targets;
   const int sequences = targets.size();
   const RowLevels rows = row_levels(loose, intended::token_mean(targets));
   const auto hides = [&](const Split& split, bool by_rank) {
-    std::vector<std::pair<std::vector<int>, double>> groups;
-    for (const auto& rank : split) {
-      for (size_t pass = 0; pass < std::max<size_t>(rank.size(), by_rank); ++pass) {
-        if (!by_rank || pass == 0) groups.emplace_back();
-        if (pass == rank.size()) continue;
-        for (const int i : rank[pass]) {
-          groups.back().first.push_back(i);
-          groups.back().second += targets[i];
-        }
-      }
-    }
+    const Groups groups = groups_of(split, by_rank);
     std::vector<double> weights(sequences);
-    for (const auto& [group, held] : groups) {
+    for (const auto& group : groups) {
+      double held = 0;
+      for (const int i : group) held += targets[i];
       for (const int i : group) weights[i] += 1 / (held * groups.size());
     }
     return groups.size() > 1 && rows.fits(weights, reading.shape_only ? rows.scale_of(weights) : 1);

@@ -31,12 +31,8 @@ Comparison::Comparison(const Reading& reading, double tolerance)
       total(reading.total_targets()),
       unit(mean_size(reading.weights)) {}
 
-bool Comparison::has_shape(const Weights& expected) const {
-  return std::ranges::equal(expected, reading.targets, {},
-                            [](const auto& row) { return std::ssize(row); });
-}
-
 std::vector<double> Comparison::as_read(const Weights& expected) const {
+  if (!std::ranges::equal(expected, reading.targets, {}, std::ranges::ssize)) return {};
   std::vector<double> flat;
   flat.reserve(total);
   for (const auto& row : expected) flat.insert(flat.end(), row.begin(), row.end());
@@ -49,8 +45,8 @@ std::vector<double> Comparison::as_read(const Weights& expected) const {
 }
 
 Fit Comparison::against(const Weights& expected, double scale, const OnMiss& on_miss) const {
-  if (!has_shape(expected)) return {false, NAN};
   const std::vector<double> flat = as_read(expected);
+  if (flat.empty()) return {false, NAN};
   const double floor = size_floor(expected) * std::abs(scale);
   Fit fit;
   auto next = flat.begin();
@@ -67,28 +63,29 @@ Fit Comparison::against(const Weights& expected, double scale, const OnMiss& on_
   return fit;
 }
 
+bool Comparison::matches(const Weights& expected) const {
+  // Rounding averages out over the tokens, so in the fine types the scale gets no allowance.
+  return against(expected).fits &&
+         (is_half(reading.precision) || std::abs(scale_of(expected) - 1) <= tolerance);
+}
+
 double Comparison::scale_of(const Weights& expected) const {
-  if (!has_shape(expected)) return NAN;
   const std::vector<double> flat = as_read(expected);
-  // Summing the differences keeps a factor near 1 exact over millions of terms.
+  if (flat.empty()) return NAN;
+  double product = 0;
   double excess = 0;
   double square = 0;
   auto next = flat.begin();
   for (const auto& row : reading.weights) {
     for (const double measured : row) {
       const double wanted = *next++;
+      product += measured * wanted;
       excess += (measured - wanted) * wanted;
       square += wanted * wanted;
     }
   }
-  const double scale = 1 + excess / square;
-  if (std::abs(scale) > 0.5) return scale;
-  double product = 0;
-  next = flat.begin();
-  for (const auto& row : reading.weights) {
-    for (const double measured : row) product += measured * *next++;
-  }
-  return product / square;
+  // Summing the differences keeps a factor near 1 exact over millions of terms.
+  return std::abs(product) > square / 2 ? 1 + excess / square : product / square;
 }
 
 }  // namespace xray::detail

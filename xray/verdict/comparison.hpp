@@ -18,12 +18,12 @@ class Comparison {
  public:
   Comparison(const Reading& reading, double tolerance);
 
-  /// Whether the table has one weight for each target.
-  bool has_shape(const Weights& expected) const;
   /// Takes each target that does not fit.
   using OnMiss = std::function<void(size_t sequence, int target)>;
   /// Against scale · expected. Another shape, or NaN on either side, does not fit.
   Fit against(const Weights& expected, double scale = 1, const OnMiss& on_miss = {}) const;
+  /// Whether the weights, and their common factor, are the expected ones.
+  bool matches(const Weights& expected) const;
   /// The least-squares factor from the expected to the measured weights.
   double scale_of(const Weights& expected) const;
 
@@ -35,6 +35,7 @@ class Comparison {
 
  private:
   /// Flat, with the targets that share a pair of ids at their mean, as they are measured.
+  /// Empty unless the table has one weight for each target.
   std::vector<double> as_read(const Weights& expected) const;
 };
 

@@ -10,8 +10,6 @@
 namespace xray::detail {
 namespace {
 
-using Groups = std::vector<std::vector<int>>;
-
 constexpr const char* kDivideOnce =
     "sum the token losses, and divide by the targets of the whole update.";
 constexpr int kMostTried = 64;
@@ -35,17 +33,12 @@ bool same_level(const RowLevels& rows, int i, int j) {
   return !(std::abs(rows.level[i] - rows.level[j]) > rows.slack[i] + rows.slack[j]);
 }
 
-/// The observed divisions, then the regular ones whose first group has one level.
+/// The observed divisions, then the regular ones whose first group has one level. An empty one
+/// stands for the whole batch: it comes first on one rank, and last on several.
 std::vector<Division> divisions(const Reading& reading, const RowLevels& rows) {
   std::vector<Division> found;
-  Groups by_rank, by_pass;
-  for (const auto& rank : reading.split) {
-    by_rank.emplace_back();
-    for (const auto& pass : rank) {
-      by_rank.back().insert(by_rank.back().end(), pass.begin(), pass.end());
-      by_pass.push_back(pass);
-    }
-  }
+  const Groups by_rank = groups_of(reading.split, true);
+  const Groups by_pass = groups_of(reading.split, false);
   if (by_rank.size() > 1) found.push_back({by_rank, counted(by_rank.size(), "rank"), true});
   if (by_pass.size() > 1)
     found.push_back({by_pass, describe(by_pass), false, reading.pass_positions});
@@ -66,21 +59,12 @@ std::vector<Division> divisions(const Reading& reading, const RowLevels& rows) {
     for (int i = 0; i < count; ++i) groups[i % stride].push_back(i);
     found.push_back({groups, text(stride, " groups, dealt out in turn"), reading.split.empty()});
   }
+  found.emplace(by_rank.size() > 1 ? found.end() : found.begin());
   return found;
 }
 
-/// Each sequence gets weight_in(g, i) from every group g that holds it.
-template <class WeightIn>
-std::vector<double> by_group(const Division& division, size_t sequences,
-                             const WeightIn& weight_in) {
-  std::vector<double> weights(sequences);
-  for (size_t g = 0; g < division.groups.size(); ++g) {
-    for (const int i : division.groups[g]) weights[i] += weight_in(g, i);
-  }
-  return weights;
-}
-
-/// The normalisers that go wrong on this division. Each `scale` is the number of groups for now.
+/// The normalisers that go wrong on this division. Until it is fitted, each `scale` holds the
+/// number of groups.
 std::vector<Grouping> normalisers(const Reading& reading, const RowLevels& rows,
                                   const Division& division) {
   const Groups& groups = division.groups;
@@ -103,10 +87,11 @@ std::vector<Grouping> normalisers(const Reading& reading, const RowLevels& rows,
   const auto add = [&](std::string_view id, const std::string& what, const char* fix,
                        const auto& weight) {
     const char* warning = id == "count-includes-padding" ? "" : empty;
-    all.push_back({{std::string(id), text(what, " (", division.description, warning, ")"), fix},
-                   {},
-                   by_group(division, sequences, weight),
-                   count});
+    const Cause cause{std::string(id), text(what, " (", division.description, warning, ")"), fix};
+    Grouping& added = all.emplace_back(Grouping{cause, {}, std::vector<double>(sequences), count});
+    for (size_t g = 0; g < groups.size(); ++g) {
+      for (const int i : groups[g]) added.weights[i] += weight(g, i);
+    }
   };
   const auto mean = [&](int g, int) { return 1 / (count * held[g]); };
   if (division.ranks) {
@@ -250,10 +235,22 @@ std::optional<Grouping> inferred_microbatches(const RowLevels& rows) {
 
 }  // namespace
 
+Groups groups_of(const Split& split, bool by_rank) {
+  Groups groups;
+  for (const Groups& rank : split) {
+    if (by_rank) groups.emplace_back();
+    for (const auto& pass : rank) {
+      if (!by_rank) groups.emplace_back();
+      groups.back().insert(groups.back().end(), pass.begin(), pass.end());
+    }
+  }
+  return groups;
+}
+
 std::optional<Grouping> diagnose_groups(const Reading& reading, const RowLevels& rows) {
   // A fit that needs a further factor is kept in case nothing fits without one.
   std::optional<Grouping> scaled;
-  const auto settle = [&](Grouping& candidate, const Split& groups) {
+  const auto fits_unscaled = [&](Grouping& candidate, const Split& groups) {
     const double count = std::exchange(candidate.scale, rows.scale_of(candidate.weights));
     if (!rows.fits(candidate.weights, candidate.scale)) return false;
     candidate.groups = groups;
@@ -270,20 +267,11 @@ std::optional<Grouping> diagnose_groups(const Reading& reading, const RowLevels&
     return false;
   };
 
-  if (reading.split.size() < 2) {
-    for (Grouping& candidate : whole_batch_normalisers(reading, rows)) {
-      if (settle(candidate, {})) return candidate;
-    }
-  }
   for (const Division& division : divisions(reading, rows)) {
-    const Split groups = as_split(division);
-    for (Grouping& candidate : normalisers(reading, rows, division)) {
-      if (settle(candidate, groups)) return candidate;
-    }
-  }
-  if (reading.split.size() >= 2) {
-    for (Grouping& candidate : whole_batch_normalisers(reading, rows)) {
-      if (settle(candidate, {})) return candidate;
+    const bool whole = division.groups.empty();
+    for (Grouping& candidate :
+         whole ? whole_batch_normalisers(reading, rows) : normalisers(reading, rows, division)) {
+      if (fits_unscaled(candidate, whole ? Split() : as_split(division))) return candidate;
     }
   }
   if (auto found = repeats(rows)) return found;

@@ -38,10 +38,8 @@ std::vector<Miscount> miscounts(const Reading& reading) {
   const double widest = std::ranges::max(seen);
   const double fed = std::reduce(reading.pass_positions.begin(), reading.pass_positions.end(), 0.0);
   double with_copies = 0;
-  for (const auto& rank : reading.split) {
-    for (const auto& pass : rank) {
-      for (const int i : pass) with_copies += reading.targets[i];
-    }
+  for (const auto& pass : groups_of(reading.split, false)) {
+    for (const int i : pass) with_copies += reading.targets[i];
   }
   const char* copies = "the count includes the masked copies of rows that fill up the batch";
   const char* early = "labels are counted before the shift, one too many in each row";
@@ -59,33 +57,27 @@ std::vector<Miscount> miscounts(const Reading& reading) {
           {fed, "count-includes-padding", padding}};
 }
 
-/// A factor of the number of ranks or of micro-batches, too many or too few.
-struct Repeat {
-  double factor;
-  Cause cause;
-};
-
-std::vector<Repeat> repeats(const Split& split) {
+/// The factors that a wrong use of the number of ranks or of micro-batches gives, with their
+/// causes.
+std::vector<std::pair<double, Cause>> repeats(const Split& split) {
   const double ranks = split.size();
   const double passes = split.empty() ? 0 : split[0].size();
-  std::vector<Repeat> found;
-  if (ranks > 1) {
-    for (const double factor : {ranks, 1 / ranks}) {
-      found.push_back({factor,
-                       {"world-factor", how_far(factor) + ", the number of ranks.",
-                        "gradients are averaged over ranks, so multiply a loss that is divided by "
-                        "the global count by the number of ranks, exactly once."}});
-    }
+  std::vector<std::pair<double, Cause>> found;
+  for (const double factor : {ranks, 1 / ranks}) {
+    if (ranks < 2) break;
+    found.emplace_back(
+        factor, Cause{"world-factor", how_far(factor) + ", the number of ranks.",
+                      "gradients are averaged over ranks, so multiply a loss that is divided by "
+                      "the global count by the number of ranks, exactly once."});
   }
-  if (passes > 1) {
-    for (const double factor : {passes, 1 / passes}) {
-      found.push_back(
-          {factor,
-           {"accumulation-factor", how_far(factor) + ", the number of micro-batches.",
-            factor > 1 ? "divide each micro-batch's sum by the count of the whole update."
-                       : "a loss that is divided by the count of the whole update must not be "
-                         "divided by the accumulation steps as well."}});
-    }
+  for (const double factor : {passes, 1 / passes}) {
+    if (passes < 2) break;
+    found.emplace_back(
+        factor,
+        Cause{"accumulation-factor", how_far(factor) + ", the number of micro-batches.",
+              factor > 1 ? "divide each micro-batch's sum by the count of the whole update."
+                         : "a loss that is divided by the count of the whole update must not be "
+                           "divided by the accumulation steps as well."});
   }
   return found;
 }
@@ -108,16 +100,13 @@ Cause diagnose_scale(const Reading& reading, double scale, double precision, boo
   for (const auto& [factor, cause] : repeats(reading.split)) {
     if (is(factor)) return cause;
   }
-  if (counted && is(total)) {
-    return {"token-sum", "the token losses are summed and never divided.",
-            "divide the sum by the targets of the whole update."};
-  }
   const auto divided_by = [&](double count) {
     return text("the loss is divided by ", fixed(count, 0), ", not by N = ", fixed(total, 0));
   };
-  if (counted && is(total / reading.targets.size())) {
+  if (counted && (is(total) || is(total / reading.targets.size()))) {
     return {"token-sum",
-            divided_by(reading.targets.size()) + ": by the sequences, not the targets.",
+            is(total) ? "the token losses are summed and never divided."
+                      : divided_by(reading.targets.size()) + ": by the sequences, not the targets.",
             "divide the sum by the targets of the whole update."};
   }
   const auto known_counts = counted ? miscounts(reading) : std::vector<Miscount>();
@@ -152,7 +141,7 @@ Cause diagnose_scale(const Reading& reading, double scale, double precision, boo
     return {"count-off", divided_by(count) + ".", kCountTargets};
   }
   return {"common-scale", text(far, "; their proportions are right."),
-          text("look for a stray factor: a loss scale that is not undone, ",
+          text("look for an extra factor: a loss scale that is not undone, ",
                scale < 1 ? "clipping, " : "", "or another denominator.")};
 }
 

@@ -163,8 +163,7 @@ Cause dropped_sequences(const Reading& reading, const RowLevels& rows) {
 
 Cause lost_targets(const Reading& reading, const RowLevels& rows, int lost) {
   const auto whole = [&](int i) { return rows.lost[i] == 0 || rows.kept[i] == 0; };
-  const bool partial = !every_row(reading, whole);
-  if (!partial) return dropped_sequences(reading, rows);
+  if (every_row(reading, whole)) return dropped_sequences(reading, rows);
   if (every_row(reading, [&](int i) { return rows.lost[i] == 1 && rows.lost_last[i] == 1; })) {
     return {"lost-eos",
             "each sequence's last target got no weight, as when EOS doubles as padding and labels "
@@ -189,11 +188,7 @@ Cause lost_targets(const Reading& reading, const RowLevels& rows, int lost) {
 
 bool same_data_on_every_rank(const Split& split) {
   std::set<std::multiset<int>> shares;
-  for (const auto& rank : split) {
-    std::multiset<int> share;
-    for (const auto& pass : rank) share.insert(pass.begin(), pass.end());
-    shares.insert(share);
-  }
+  for (const auto& share : groups_of(split, true)) shares.emplace(share.begin(), share.end());
   return split.size() > 1 && shares.size() == 1 && !shares.begin()->empty();
 }
 

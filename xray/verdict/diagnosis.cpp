@@ -26,11 +26,6 @@ double scale_precision(const Comparison& comparison) {
   return comparison.tolerance / 2 + std::ranges::min(reading.rounding) / comparison.unit;
 }
 
-bool is_token_mean(const RowLevels& rows, double total) {
-  return std::ranges::all_of(rows.wanted,
-                             [&](double w) { return std::abs(w * total - 1) < 1e-12; });
-}
-
 /// A rival that fits as it is or, if `rescaled`, times a common factor.
 bool add_rival(const Comparison& comparison, const Objective& intended, bool rescaled,
                std::vector<Cause>& causes) {
@@ -94,8 +89,7 @@ void diagnose_weights(const Comparison& comparison, const Objective& intended, D
   const Reading& reading = comparison.reading;
   const RowLevels rows = row_levels(comparison, intended.weights);
   const double scale = comparison.scale_of(intended.weights);
-  const bool right = comparison.against(intended.weights).fits &&
-                     (is_half(reading.precision) || std::abs(scale - 1) <= comparison.tolerance);
+  const bool right = comparison.matches(intended.weights);
   if (reading.unintended_totals.empty()) {
     if (right) return;
     if (!comparison.against(intended.weights).fits &&
@@ -103,7 +97,8 @@ void diagnose_weights(const Comparison& comparison, const Objective& intended, D
       return;
     }
     if (const Fit fit = comparison.against(intended.weights, scale); fit.fits && scale != 0) {
-      const bool counted = is_token_mean(rows, comparison.total);
+      const bool counted = std::ranges::all_of(
+          rows.wanted, [&](double w) { return std::abs(w * comparison.total - 1) < 1e-12; });
       found.causes.push_back(
           with_gap(diagnose_scale(reading, scale, scale_precision(comparison), counted), fit.gap));
       return;

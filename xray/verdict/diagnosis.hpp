@@ -21,13 +21,15 @@ Diagnosis diagnose(const Comparison& comparison, const Objective& intended);
 /// The known faults that would have passed as well.
 std::vector<std::string> blind_spots(const Comparison& comparison, const Objective& intended);
 
-/// The measurement reduced to one weight per sequence, on the scale of a supervised objective.
+/// The measurement reduced to one number per sequence, its level. Under a supervised objective
+/// that is the weight of each of its targets.
 struct RowLevels {
   /// Whether every row is its level times the intended shape, apart from its lost targets.
   bool flat = true;
   std::vector<double> level;
   /// How far each level can be from the truth. Infinite where a row shows nothing.
   std::vector<double> slack;
+  /// The level that the objective asks for.
   std::vector<double> wanted;
   /// Targets that got no weight: at the start and at the end of each row, and in all.
   std::vector<int> lost_first;
@@ -45,6 +47,10 @@ RowLevels row_levels(const Comparison& comparison, const Weights& intended);
 
 /// Targets that were trained although unintended, or were not trained at all.
 std::vector<Cause> diagnose_targets(const Reading& reading, const RowLevels& rows);
+
+/// The sequences of each rank, or of each forward pass.
+using Groups = std::vector<std::vector<int>>;
+Groups groups_of(const Split& split, bool by_rank);
 
 /// A normaliser that differs between sequences.
 struct Grouping {

@@ -60,10 +60,10 @@ std::string verdict_message(const Reading& reading, const Objective& intended,
         text("  Actual: as expected, within ", rounded(verdict.max_deviation, 1), " (tolerance ",
              rounded(verdict.tolerance), ")\n", labelled("Blind to: ", verdict.blind_spots));
   } else {
-    const bool impure = !(reading.residual <= verdict.tolerance);
+    const bool other_loss = !(reading.residual <= verdict.tolerance);
     message += text("  Actual: ", weight_range(reading, decimals_for(reading, intended.weights)),
                     !reading.unintended.empty() ? ", and there are unintended targets"
-                    : impure                    ? ", and the gradient holds something else too"
+                    : other_loss                ? ", and the gradient holds something else too"
                                                 : "",
                     "\n\n", weight_table(reading, intended.weights), unintended_lines(reading),
                     cause_lines(verdict.causes));

@@ -45,7 +45,7 @@ RowLevels row_levels(const Comparison& comparison, const Weights& intended) {
       return std::abs(measured[t]) <= nothing && std::abs(intended[i][t]) > least;
     };
     const auto shape = [&](int t) { return plain ? 1 : intended[i][t] * comparison.total; };
-    int lost = 0;
+    int& lost = rows.lost.emplace_back();
     double product = 0;
     double square = 0;
     double largest = 0;
@@ -64,17 +64,14 @@ RowLevels row_levels(const Comparison& comparison, const Weights& intended) {
       if (is_lost(t) || pooled[first + t]) continue;
       rows.flat &= std::abs(measured[t] - level * shape(t)) <= allowed(level * shape(t));
     }
-    int lost_first = 0;
-    int lost_last = 0;
+    int& lost_first = rows.lost_first.emplace_back();
+    int& lost_last = rows.lost_last.emplace_back();
     while (lost_first < count && is_lost(lost_first)) ++lost_first;
     while (lost_last < count && is_lost(count - 1 - lost_last)) ++lost_last;
 
     rows.level.push_back(level);
     rows.slack.push_back(square > 0 ? allowed(level * largest) / largest : INFINITY);
     rows.wanted.push_back(plain && count > 0 ? intended[i][0] : 1 / comparison.total);
-    rows.lost_first.push_back(lost_first);
-    rows.lost_last.push_back(lost_last);
-    rows.lost.push_back(lost);
     rows.kept.push_back(count - lost);
   }
   return rows;

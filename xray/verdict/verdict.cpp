@@ -13,10 +13,10 @@ namespace xray {
 namespace detail {
 namespace {
 
-/// Rounding that may be this share of a weight leaves nothing to judge.
+/// If rounding may be more than this share of a weight, there is no reading.
 constexpr double kCoarsestRounding = 0.25;
 /// A few roundings in float32.
-constexpr double kFloat32Traces = 8 * 0x1p-24;
+constexpr double kFloat32Rounding = 8 * 0x1p-24;
 
 void require_table(const Reading& reading, const Weights& intended) {
   require(intended.size() == reading.targets.size(), "check_weights: the intended weights have ",
@@ -43,9 +43,7 @@ bool agrees(const Comparison& comparison, const Weights& intended) {
   const double scale = comparison.scale_of(intended);
   if (!reading.findings.empty() || !(reading.residual <= comparison.tolerance)) return false;
   if (reading.shape_only) return scale > 0 && comparison.against(intended, scale).fits;
-  // Rounding averages out over the tokens, so in the fine types the scale gets no allowance.
-  return comparison.against(intended).fits &&
-         (is_half(reading.precision) || std::abs(scale - 1) <= comparison.tolerance);
+  return comparison.matches(intended);
 }
 
 /// A float32 factor such as 1.0f / N shows in no tensor's type, but in every weight.
@@ -93,11 +91,11 @@ Verdict judge(const Reading& reading, const Objective& intended, std::optional<d
     return verdict;
   }
 
-  const bool float32_traces = !given && reading.precision == Precision::float64 &&
+  const bool off_by_float32 = !given && reading.precision == Precision::float64 &&
                               reading.tolerance == facts(Precision::float64).tolerance &&
                               !agrees(Comparison(reading, reading.tolerance), intended.weights) &&
-                              agrees(Comparison(reading, kFloat32Traces), intended.weights);
-  if (float32_traces && weights_are_float32(reading)) verdict.tolerance = kFloat32Traces;
+                              agrees(Comparison(reading, kFloat32Rounding), intended.weights);
+  if (off_by_float32 && weights_are_float32(reading)) verdict.tolerance = kFloat32Rounding;
   const Comparison comparison(reading, verdict.tolerance);
   verdict.scale = comparison.scale_of(intended.weights);
   const double scale = reading.shape_only ? verdict.scale : 1;
@@ -116,7 +114,7 @@ Verdict judge(const Reading& reading, const Objective& intended, std::optional<d
   }
   Diagnosis diagnosis = diagnose(comparison, intended);
   const std::string& id = diagnosis.causes[0].id;
-  if (float32_traces && (id == "unknown" || id == "unexplained" || id == "common-scale")) {
+  if (off_by_float32 && (id == "unknown" || id == "unexplained" || id == "common-scale")) {
     return undecided(verdict,
                      {"float32-rounding",
                       text("the weights are off by ", rounded(verdict.max_deviation, 1),
@@ -130,7 +128,6 @@ Verdict judge(const Reading& reading, const Objective& intended, std::optional<d
 }
 
 }  // namespace
-
 }  // namespace detail
 
 Verdict check_weights(const Report& report, const Objective& intended,

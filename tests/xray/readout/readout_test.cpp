@@ -28,7 +28,7 @@ TEST(TokenLoss, ReproducesTheWorkedLogitGradients) {
     }
     Weights gradient;
     for (int row = 0; row < 2; ++row) {
-      gradient.push_back(detail::predictions(planted, loss)[row].pull);
+      gradient.push_back(detail::predictions(planted, loss)[row].softmax);
       gradient[row][inputs.at("targets").at(row)] -= 1 - loss.label_smoothing;
     }
     vectors::expect_close(detail::times(gradient, -0.5),

@@ -44,7 +44,7 @@ bool was_clipped(const Plan& plan, const Update& update, Reading reading, double
   return false;
 }
 
-/// In half precision, a wrong scale too often gives a norm that looks round for that to excuse it.
+/// In half precision a wrong scale often gives a round norm by chance, so that is no reading.
 std::optional<Cause> perhaps_clipped(const Plan& plan, const Update& update, double scale) {
   for (const double norm : gradient_norms(plan, update)) {
     for (const double limit : {0.001, 0.005, 0.01, 0.05, 0.1, 0.2, 0.25, 0.3, 0.5, 1.0}) {

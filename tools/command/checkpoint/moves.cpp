@@ -44,16 +44,10 @@ std::pair<double, double> Moves::largest() const {
   return {most.second, most.first};
 }
 
-double Moves::targets() const {
-  double targets = 0;
-  for (const auto& sequence : plan_.sequences) targets += sequence.size() - 1;
-  return std::max(targets, 1.0);
-}
-
 bool Moves::head_moved() const {
   for (int id = 0; trained_.head && id < plan_.planted.vocab; ++id) {
     for (int c = 0; c < kCarriers; ++c) {
-      if (trained_.head->at(id, columns_.clocks + c) != 0) return true;
+      if (trained_.head->at(id, columns_.update_flags + c) != 0) return true;
     }
   }
   return false;
@@ -62,7 +56,8 @@ bool Moves::head_moved() const {
 bool Moves::moved_again() const {
   for (int id = 0; id < plan_.planted.vocab; ++id) {
     for (int c = 0; c < kCarriers; ++c) {
-      if (c != plan_.planted.carrier[id] && trained_.embedding.at(id, columns_.clocks + c) != 0) {
+      if (c != plan_.planted.carrier[id] &&
+          trained_.embedding.at(id, columns_.update_flags + c) != 0) {
         return true;
       }
     }
@@ -70,7 +65,7 @@ bool Moves::moved_again() const {
   return false;
 }
 
-std::optional<Cause> Moves::trouble() const {
+std::optional<Cause> Moves::unreadable() const {
   if (!std::ranges::all_of(trained_.embedding.values, [](double x) { return std::isfinite(x); })) {
     return Cause{reading_cause::not_finite().id, "the saved embedding holds NaN or infinity.",
                  "look for a 0/0 in a micro-batch without targets, an overflow or an Adam step in "
@@ -105,7 +100,7 @@ double Moves::underflow() const { return fits_float16_ ? kLeastFloat16 / 2 : kLe
 Precision Moves::computed_type(bool fine) const {
   const auto rounded_to_one = [&](int column) {
     for (int a = 0; a < plan_.planted.vocab; ++a) {
-      if (trained_.embedding.at(a, columns_.types + 2 * fine + column) !=
+      if (trained_.embedding.at(a, columns_.type_tests + 2 * fine + column) !=
           at(a, kReservedIds, fine)) {
         return false;
       }

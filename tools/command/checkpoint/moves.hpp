@@ -1,4 +1,5 @@
-// What the columns that started at zero show, before any optimizer is assumed.
+// A move is the saved value of an embedding entry that started at zero. This is what the moves show
+// before any optimizer is assumed.
 #pragma once
 
 #include <optional>
@@ -20,10 +21,9 @@ class Moves {
   }
   /// The sizes of the coarse and the fine move in the cell that moved most.
   std::pair<double, double> largest() const;
-  double targets() const;
 
   /// Set unless the embedding is finite and has moved exactly once.
-  std::optional<Cause> trouble() const;
+  std::optional<Cause> unreadable() const;
   bool head_moved() const;
 
   /// The coarsest type that holds every move, whatever the file's own type is.

@@ -56,15 +56,10 @@ void require_sound(const Plan& plan) {
 }  // namespace
 
 Plan make_plan(const std::vector<int64_t>& lengths) {
-  Batch batch = make_batch(make_layout("plan", lengths, {.ends_with_eos = true}));
+  const Batch batch = make_batch(make_layout("plan", lengths, {.ends_with_eos = true}));
   // The trainer's type is not known yet, so the logits must suit the coarsest.
-  ProbeWeights planted = make_probe_weights(batch, {.stored = Precision::bfloat16});
-  const int fine_shift = fine_shift_for(batch);
-  return {std::move(batch.sequences),
-          {.vocab = planted.vocab,
-           .carrier = std::move(planted.carrier),
-           .logits = std::move(planted.logits)},
-          fine_shift};
+  return {batch.sequences, make_probe_weights(batch, {.stored = Precision::bfloat16}),
+          fine_shift_for(batch)};
 }
 
 uint64_t fingerprint(const Plan& plan) {
@@ -82,21 +77,14 @@ uint64_t fingerprint(const Plan& plan) {
 }
 
 Batch batch_of(const Plan& plan, bool adds_bos, bool adds_eos) {
-  Batch batch{
-      .sequences = plan.sequences,
-      .layout = make_layout("read", lengths_of(plan), {.adds_bos = adds_bos, .adds_eos = adds_eos}),
-      .starts = {0},
-      .vocab = plan.planted.vocab};
+  Batch batch{.starts = {0}, .vocab = plan.planted.vocab};
+  batch.layout =
+      make_layout("read", lengths_of(plan), {.adds_bos = adds_bos, .adds_eos = adds_eos});
   for (size_t i = 0; i < plan.sequences.size(); ++i) {
     std::ranges::copy(plan.sequences[i], &batch.layout.slots[batch.starts[i] + adds_bos]);
-    const auto ids = batch.ids(i);
-    for (size_t t = 1; t < ids.size(); ++t) batch.pairs.push_back({ids[t - 1], ids[t]});
-    batch.targets.push_back(ids.size() - 1);
-    batch.starts.push_back(batch.starts[i] + ids.size());
+    batch.starts.push_back(batch.starts[i] + batch.layout.lengths[i]);
   }
-  batch.unique_ids = std::ranges::count_if(batch.layout.slots, [](int32_t id) {
-                       return id >= kFirstTracer;
-                     }) == batch.vocab - kFirstTracer;
+  list_targets(batch);
   return batch;
 }
 

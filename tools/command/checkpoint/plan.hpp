@@ -1,5 +1,4 @@
-// The plan: all that `read` needs to know about a probe checkpoint. docs/checkpoints.md has its
-// format.
+// All that `read` needs to know about a probe checkpoint. docs/checkpoints.md has the format.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +17,7 @@ inline constexpr std::string_view kPlanFile = "plan.json";
 struct Plan {
   /// Each ends on EOS, so that a trainer which adds a missing one leaves them alone.
   Sequences sequences;
-  /// Only `vocab`, `carrier` and `logits` are set.
+  /// Only `vocab`, `carrier` and `logits` are saved and used.
   detail::ProbeWeights planted;
   /// The fine read columns get 2^-fine_shift of the gradient of the coarse ones.
   int fine_shift = 0;

@@ -31,8 +31,6 @@ double from_float16(uint16_t bits) {
   return bits >> 15 != 0 ? -size : size;
 }
 
-double from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
-
 template <class Stored, class Convert = std::identity>
 Tensor decode(std::istream& file, const Entry& entry, const Convert& convert = {}) {
   double count = 1;
@@ -130,7 +128,8 @@ Tensor read_tensor(std::istream& file, const Entry& entry) {
   if (entry.dtype == "F16") return decode<uint16_t>(file, entry, from_float16);
   require(entry.dtype == "BF16", "the weights are saved as ", dump(entry.dtype.substr(0, 20)),
           ", but only F64, F32, F16 and BF16 can be read. Turn quantization off.");
-  return decode<uint16_t>(file, entry, from_bfloat16);
+  return decode<uint16_t>(file, entry,
+                          [](uint32_t bits) { return std::bit_cast<float>(bits << 16); });
 }
 
 }  // namespace xray::checkpoint

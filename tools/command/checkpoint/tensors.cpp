@@ -15,8 +15,8 @@ constexpr double kCarrier = 32;
 constexpr double kCarrierGain = 32;
 constexpr double kLogitFactor = 8;
 constexpr double kRootMeanSquare = kCarrier * kCarrierGain * kLogitFactor;
-constexpr double kClock = 0x1p-4;
-constexpr double kClockGain = kCarrier * kCarrierGain / kClock;
+constexpr double kUpdateFlag = 0x1p-4;
+constexpr double kUpdateFlagGain = kCarrier * kCarrierGain / kUpdateFlag;
 constexpr std::array kAlmostOne{1 + 0x1p-9, 1 + 0x1p-12};
 
 constexpr int kFirstSink = detail::kReservedIds;
@@ -38,8 +38,8 @@ Tensor embedding_of(const Plan& plan, const Columns& columns) {
   Tensor embedding = filled({plan.planted.vocab, columns.hidden});
   for (int id = 0; id < plan.planted.vocab; ++id) {
     embedding.at(id, columns.carriers + plan.planted.carrier[id]) = kCarrier;
-    embedding.at(id, columns.clocks + plan.planted.carrier[id]) = kClock;
-    std::fill_n(&embedding.at(id, columns.ballast), columns.hidden - columns.ballast,
+    embedding.at(id, columns.update_flags + plan.planted.carrier[id]) = kUpdateFlag;
+    std::fill_n(&embedding.at(id, columns.fillers), columns.hidden - columns.fillers,
                 4 * kRootMeanSquare);
   }
   const uint64_t bits = fingerprint(plan);
@@ -57,8 +57,8 @@ Tensor gain_of(const Plan& plan, const Columns& columns) {
   std::fill_n(gain.values.begin(), plan.planted.vocab, coarse);
   std::fill_n(&gain.values[columns.fine], plan.planted.vocab, fine);
   std::fill_n(&gain.values[columns.carriers], kCarriers, kCarrierGain);
-  std::fill_n(&gain.values[columns.clocks], kCarriers, kClockGain);
-  std::ranges::copy(std::array{coarse, coarse, fine, fine}, &gain.values[columns.types]);
+  std::fill_n(&gain.values[columns.update_flags], kCarriers, kUpdateFlagGain);
+  std::ranges::copy(std::array{coarse, coarse, fine, fine}, &gain.values[columns.type_tests]);
   return gain;
 }
 
@@ -70,7 +70,7 @@ Tensor head_of(const Plan& plan, const Columns& columns) {
       head.at(id, columns.carriers + c) = kLogitFactor * plan.planted.logits_of(c)[id];
     }
   }
-  for (int j = 0; j < 4; ++j) head.at(kFirstSink, columns.types + j) = kAlmostOne[j % 2];
+  for (int j = 0; j < 4; ++j) head.at(kFirstSink, columns.type_tests + j) = kAlmostOne[j % 2];
   return head;
 }
 
@@ -81,10 +81,10 @@ double square(double value) { return value * value; }
 Columns::Columns(int vocab)
     : fine(vocab),
       carriers(2 * vocab),
-      clocks(carriers + kCarriers),
-      types(clocks + kCarriers),
-      hidden((types + 4 + 14) / 15 * 16),
-      ballast(hidden / 16 * 15) {}
+      update_flags(carriers + kCarriers),
+      type_tests(update_flags + kCarriers),
+      hidden((type_tests + 4 + 14) / 15 * 16),
+      fillers(hidden / 16 * 15) {}
 
 Tensors planted_tensors(const Plan& plan) {
   const Columns columns(plan.planted.vocab);
@@ -132,15 +132,15 @@ SquaredNorms squared_norms(const Plan& plan, std::span<const double> summed) {
     }
     for (const double entry : kAlmostOne) read += square(entry * row[kFirstSink]);
     for (int c = 0; c < kCarriers; ++c) {
-      const double pull =
+      const double along =
           std::transform_reduce(row.begin(), row.end(), plan.planted.logits_of(c).begin(), 0.0);
-      norms.embedding += square(pull / kCarrier);
-      if (c == own) gain[c] += pull / kCarrierGain;
+      norms.embedding += square(along / kCarrier);
+      if (c == own) gain[c] += along / kCarrierGain;
     }
   }
   norms.embedding += read * square(kCoarseShare) * (1 + std::ldexp(1, -2 * plan.fine_shift));
   for (const double value : gain) norms.gain += square(value);
-  // Once in the carriers' columns, and once in the clocks'.
+  // Once in the carriers' columns, and once in the update flags'.
   for (const double value : by_carrier) norms.head += 2 * square(value / kLogitFactor);
   return norms;
 }

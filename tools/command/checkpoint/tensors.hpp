@@ -1,18 +1,19 @@
-// The weights of a probe checkpoint. It has the logits of xray/tracing/probe_weights.hpp in other
-// columns, because here nothing can be frozen and only the saved weights come back.
+// The tensors of a probe checkpoint. The logits are those of xray/tracing/probe_weights.hpp, but
+// the columns differ, because a trainer freezes nothing and returns only the trained parameters.
 //
-// Each column that is read starts at zero, so its saved value is its move, whatever the weight
-// decay. The columns of the hidden state are:
+// Each column that is read starts at zero, so its saved value is the change that the update made,
+// whatever the weight decay. The groups of columns in the hidden state, with their sizes:
 //
-//   coarse    V  a quarter of the logit gradient: large enough for float16 under SGD
-//   fine      V  a copy so small that Adam's first step does not saturate
-//   carriers  7  as in the core
-//   clocks    7  the head's are zero, so the embedding's get no gradient until the head has moved
-//   types     4  a sink's column again, through head entries that half-precision types round to 1
-//   ballast      the last sixteenth, which fixes the root mean square
+//   coarse        V  get a quarter of the logit gradient, which SGD leaves visible even in float16
+//   fine          V  get a copy of it below Adam's eps, where Adam's step still shows its size
+//   carriers      7  are one-hot, and pick the logit vector of an input id
+//   update_flags  7  are zero in the head, so in the embedding they move only in a second update
+//   type_tests    4  repeat the first sink's column times 1 + 2^-9 or 1 + 2^-12; a half type rounds
+//                    such a factor to 1, which shows the type of the backward pass
+//   fillers          are the last sixteenth, and fix the root mean square that the norm divides by
 //
 // A logit is carrier · gain · head / root mean square. All three factors are large, so that their
-// gradients are small and clipping at a norm of 1 stays idle.
+// gradients are small and clipping at a norm of 1 does not act.
 #pragma once
 
 #include <span>
@@ -34,12 +35,12 @@ struct Columns {
 
   int fine;
   int carriers;
-  int clocks;
+  int update_flags;
   /// Two columns beside the coarse ones, then two beside the fine ones. The first of each two
   /// equals the first sink's column in bfloat16 only, the second in float16 too.
-  int types;
+  int type_tests;
   int hidden;
-  int ballast;
+  int fillers;
 };
 
 /// All tensors of a one-layer LlamaForCausalLM, by their names in transformers.

@@ -102,7 +102,7 @@ Trained load_trained(const Plan& plan, const fs::path& path) {
           "without LoRA, and save it under the names that it was loaded with.");
   Trained trained{std::move(found[kEmbeddingName])};
   if (found.contains(kHeadName)) trained.head = std::move(found[kHeadName]);
-  // NaN spoils the fingerprint, and is the more useful thing to hear of.
+  // NaN destroys the fingerprint too, and is then reported as the cause.
   const bool finite =
       std::ranges::all_of(trained.embedding.values, [](double x) { return std::isfinite(x); });
   require(!finite || take_fingerprint(plan, trained.embedding), "read: ", path.string(),

@@ -35,13 +35,6 @@ Cause other_optimizer() {
           "train with SGD or AdamW from a fresh optimizer state, for the measurement only."};
 }
 
-Cause not_as_declared(Optimizer found) {
-  const bool adam = found == Optimizer::adam;
-  return {"other-optimizer",
-          text("the weights moved as under ", adam ? "Adam, not SGD." : "SGD, not Adam."),
-          text("give --optimizer ", adam ? "adamw" : "sgd", ", or leave it out.")};
-}
-
 Cause too_coarse(Precision stored) {
   return {"too-coarse", text("too little of the move survives in ", facts(stored).name, "."),
           stored == Precision::float16 ? "train with a larger rate, such as 1, or save in float32."
@@ -52,7 +45,7 @@ Cause too_coarse(Precision stored) {
 
 Update undo_update(const Plan& plan, const Trained& trained, const Training& training) {
   const Moves moves(plan, trained);
-  Update update{.no_reading = moves.trouble(), .head_moved = moves.head_moved()};
+  Update update{.no_reading = moves.unreadable(), .head_moved = moves.head_moved()};
   if (update.no_reading) return update;
   const auto unread = [&](Cause why) {
     update.no_reading = std::move(why);
@@ -93,11 +86,14 @@ Update undo_update(const Plan& plan, const Trained& trained, const Training& tra
     }
   }
   if (training.optimizer.value_or(update.optimizer) != update.optimizer) {
-    return unread(not_as_declared(update.optimizer));
+    return unread({"other-optimizer",
+                   text("the weights moved as under ", adam ? "Adam, not SGD." : "SGD, not Adam."),
+                   text("give --optimizer ", adam ? "adamw" : "sgd", ", or leave it out.")});
   }
 
   // A token's logit gradient adds up to about twice its weight in size.
-  mean_size /= 2 * moves.targets();
+  const double targets = batch_of(plan).pairs.size();
+  mean_size /= 2 * targets;
   const double steepness = 1 / (1 - curve.bend * fine);
   const double lost = steepness * (roundings * roundoff + 2 * underflow / mean_size);
   // A type's tolerance is twice its worst error, so half of it is free for this.
@@ -115,7 +111,7 @@ Update undo_update(const Plan& plan, const Trained& trained, const Training& tra
   }
   const double per_move = update.scale_unknown.empty()
                               ? (adam ? training.eps / share : 1) / (*training.rate * kCoarseShare)
-                              : 1 / (mean_size * moves.targets());
+                              : 1 / (mean_size * targets);
   for (double& value : update.summed) value *= -per_move;
   update.underflow = underflow * per_move;
   return update;

@@ -12,22 +12,20 @@ namespace {
 struct {
   std::string folder;
   std::string trained;
-  std::optional<double> rate;
+  checkpoint::Training training;
+  checkpoint::Intent intent;
   std::optional<std::string> optimizer;
   std::optional<double> eps;
   std::optional<std::string> objective;
   std::optional<double> label_smoothing;
   std::optional<double> z_loss;
   std::optional<double> temperature;
-  bool adds_bos = false;
-  bool adds_eos = false;
   std::optional<std::string> precision;
-  std::optional<double> tolerance;
   bool json = false;
 } given;
 
 checkpoint::Training training() {
-  checkpoint::Training training{.rate = given.rate};
+  checkpoint::Training training = given.training;
   training.eps = given.eps.value_or(training.eps);
   if (given.precision) training.coarsest = detail::precision_named(*given.precision);
   if (const auto& name = given.optimizer) {
@@ -39,12 +37,10 @@ checkpoint::Training training() {
 }
 
 checkpoint::Intent intent() {
-  checkpoint::Intent intent{.loss = {.temperature = given.temperature.value_or(1),
-                                     .label_smoothing = given.label_smoothing.value_or(0),
-                                     .z_loss = given.z_loss.value_or(0)},
-                            .adds_bos = given.adds_bos,
-                            .adds_eos = given.adds_eos,
-                            .tolerance = given.tolerance};
+  checkpoint::Intent intent = given.intent;
+  intent.loss.temperature = given.temperature.value_or(1);
+  intent.loss.label_smoothing = given.label_smoothing.value_or(0);
+  intent.loss.z_loss = given.z_loss.value_or(0);
   intent.objective = given.objective.value_or(intent.objective);
   return intent;
 }
@@ -75,7 +71,8 @@ const Register read_command(
      "Read each token's weight from a probe checkpoint after one update",
      {{"DIR", "The folder that `plan` made", &given.folder},
       {"TRAINED", "The folder or safetensors file that the trainer saved", &given.trained},
-      {"--lr", "The update's learning rate. Without it, only the shape is judged", &given.rate},
+      {"--lr", "The update's learning rate. Without it, only the shape is judged",
+       &given.training.rate},
       {"--optimizer", "sgd or adamw (default: whichever the checkpoint shows)", &given.optimizer},
       {"--eps", "Adam's epsilon (default: 1e-8)", &given.eps},
       {"--objective", "token-mean (default), sequence-mean, token-sum or pure-rescaling",
@@ -83,10 +80,11 @@ const Register read_command(
       {"--label-smoothing", "The intended label smoothing", &given.label_smoothing},
       {"--z-loss", "The intended z-loss", &given.z_loss},
       {"--temperature", "The intended temperature", &given.temperature},
-      {"--adds-bos", "The trainer puts a BOS before each row", &given.adds_bos},
-      {"--adds-eos", "The trainer puts a second EOS after each row", &given.adds_eos},
+      {"--adds-bos", "The trainer puts a BOS before each row", &given.intent.adds_bos},
+      {"--adds-eos", "The trainer puts a second EOS after each row", &given.intent.adds_eos},
       {"--precision", "float16 or bfloat16, if only the loss is computed in it", &given.precision},
-      {"--tolerance", "Replaces the tolerance that follows from the types", &given.tolerance},
+      {"--tolerance", "Replaces the tolerance that follows from the types",
+       &given.intent.tolerance},
       {"--json", "Print the result as an export, which `page` draws", &given.json}},
      read});
 

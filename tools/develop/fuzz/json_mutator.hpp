@@ -13,7 +13,7 @@ namespace xray::fuzz {
 
 using Json = nlohmann::json;
 
-/// A value on a random way down, so that a short member is picked as often as a long one.
+/// Descends at random and stops at random, so that a short member is picked as often as a long one.
 inline Json& any_value(Json& json, std::minstd_rand& random) {
   Json* value = &json;
   while (value->is_structured() && !value->empty()) {
@@ -45,8 +45,12 @@ inline void mutate(Json& json, std::minstd_rand& random) {
   }
 }
 
-/// The body of an LLVMFuzzerCustomMutator for a reader of JSON.
-inline size_t mutate_json(uint8_t* data, size_t size, size_t max_size, unsigned seed) {
+}  // namespace xray::fuzz
+
+/// libFuzzer calls this in each fuzzer whose one source includes this header.
+extern "C" [[gnu::used]] inline size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size,
+                                                               size_t max_size, unsigned seed) {
+  using namespace xray::fuzz;
   std::minstd_rand random(seed);
   const bool shallow =
       std::count(data, data + size, '[') + std::count(data, data + size, '{') < 999;
@@ -59,5 +63,3 @@ inline size_t mutate_json(uint8_t* data, size_t size, size_t max_size, unsigned 
   std::ranges::copy(text, data);
   return text.size();
 }
-
-}  // namespace xray::fuzz

@@ -6,11 +6,6 @@
 
 #include "tools/develop/fuzz/json_mutator.hpp"
 
-extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max_size,
-                                          unsigned seed) {
-  return xray::fuzz::mutate_json(data, size, max_size, seed);
-}
-
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using xray::detail::saved_as_export;
   const std::string json(data, data + size);

@@ -16,14 +16,11 @@ using namespace xray::checkpoint;
 Tensor token_mean_gradient(const Plan& plan) {
   const int vocab = plan.planted.vocab;
   const auto pairs = batch_of(plan).pairs;
+  const auto predicted = xray::detail::predictions(plan.planted, {});
   Tensor gradient{{vocab, vocab}, std::vector<double>(vocab * vocab)};
   for (const auto [input, target] : pairs) {
-    const auto logits = plan.planted.logits_of(plan.planted.carrier[input]);
-    double sum = 0;
-    for (const double logit : logits) sum += std::exp(logit);
-    for (int b = 0; b < vocab; ++b) {
-      gradient.at(input, b) += (std::exp(logits[b]) / sum - (b == target)) / pairs.size();
-    }
+    const std::vector<double>& p = predicted[plan.planted.carrier[input]].p;
+    for (int b = 0; b < vocab; ++b) gradient.at(input, b) += (p[b] - (b == target)) / pairs.size();
   }
   return gradient;
 }

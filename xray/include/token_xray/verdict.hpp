@@ -23,7 +23,7 @@ struct Rival {
   Weights weights;
 };
 
-/// The weights that a step should give, raw, in the shape of Report::weights().
+/// The weights w (not w · N) that a step should give, in the shape of Report::weights().
 struct Objective {
   Objective(Weights intended, std::string what = "the intended weights")
       : weights(std::move(intended)), description(std::move(what)) {}
