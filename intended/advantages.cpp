@@ -7,7 +7,8 @@
 namespace xray::intended {
 namespace {
 
-/// Of the values that are not missing. Equal values have exactly their mean and no deviation.
+/// The mean and deviation of the values that are not missing. Welford's update gives equal values
+/// exactly their mean, and a deviation of exactly 0.
 struct Statistics {
   int count = 0;
   double mean = 0;

@@ -33,20 +33,21 @@ Score score(const Preference& objective, double v) {
   return {(std::expm1(power * v) + (shifted ? 0 : 1)) / power, std::exp(power * v)};
 }
 
-/// A loss of m = F(a) / nc - F(b) / nr, whose -dL/dm is `pull`.
-template <class Pull>
-Both of_margin(const Preference& objective, const PairView& pair, Both length, Pull pull) {
+/// A loss of m = F(a) / nc - F(b) / nr, whose -dL/dm is `descent`.
+template <class Descent>
+PerSide of_margin(const Preference& objective, const PairSums& pair, PerSide length,
+                  Descent descent) {
   const Score chosen = score(objective, pair.log_ratio.chosen);
   const Score rejected = score(objective, pair.log_ratio.rejected);
-  const double k = pull(chosen.value / length.chosen - rejected.value / length.rejected);
+  const double k = descent(chosen.value / length.chosen - rejected.value / length.rejected);
   return {k * chosen.slope / length.chosen, -k * rejected.slope / length.rejected};
 }
 
-/// A loss of x, whose -dL/dx is `pull`.
-template <double (*pull)(const Preference&, double)>
-Both of_x(const Preference& objective, const PairView& pair) {
+/// A loss of x, whose -dL/dx is `descent`.
+template <double (*descent)(const Preference&, double)>
+PerSide of_x(const Preference& objective, const PairSums& pair) {
   return of_margin(objective, pair, {1, 1}, [&](double margin) {
-    return objective.beta * pull(objective, objective.beta * margin);
+    return objective.beta * descent(objective, objective.beta * margin);
   });
 }
 
@@ -85,71 +86,71 @@ double udpo(const Preference& objective, double x) {
   return alpha * (sigmoid(x - std::log(odds)) - sigmoid(x));
 }
 
-Both ipo(const Preference& objective, const PairView& pair) {
+PerSide ipo(const Preference& objective, const PairSums& pair) {
   return of_margin(objective, pair, pair.length,
                    [&](double h) { return 1 / objective.beta - 2 * h; });
 }
 
-Both sigmoid_norm(const Preference& objective, const PairView& pair) {
+PerSide sigmoid_norm(const Preference& objective, const PairSums& pair) {
   return of_margin(objective, pair, pair.length,
                    [&](double h) { return objective.beta * sigmoid(-objective.beta * h); });
 }
 
-/// A loss of β · a and β · b, whose slopes in those are `pull`.
-template <Both (*pull)(double, double)>
-Both of_rewards(const Preference& objective, const PairView& pair) {
+/// A loss of β · a and β · b, whose slopes in those are `descent`.
+template <PerSide (*descent)(double, double)>
+PerSide of_rewards(const Preference& objective, const PairSums& pair) {
   const double beta = objective.beta;
-  const Both slopes = pull(beta * pair.log_ratio.chosen, beta * pair.log_ratio.rejected);
+  const PerSide slopes = descent(beta * pair.log_ratio.chosen, beta * pair.log_ratio.rejected);
   return {beta * slopes.chosen, beta * slopes.rejected};
 }
 
-Both nca_pair(double a, double b) { return {1 - 1.5 * sigmoid(a), -0.5 * sigmoid(b)}; }
-Both bco_pair(double a, double b) { return {sigmoid(-a), -sigmoid(b)}; }
-Both apo_zero(double a, double b) { return {sigmoid_slope(a), -sigmoid_slope(b)}; }
-Both apo_down(double a, double b) {
+PerSide nca_pair(double a, double b) { return {1 - 1.5 * sigmoid(a), -0.5 * sigmoid(b)}; }
+PerSide bco_pair(double a, double b) { return {sigmoid(-a), -sigmoid(b)}; }
+PerSide apo_zero(double a, double b) { return {sigmoid_slope(a), -sigmoid_slope(b)}; }
+PerSide apo_down(double a, double b) {
   return {sigmoid_slope(a - b) - sigmoid_slope(a), -sigmoid_slope(a - b)};
 }
 
-Both sppo_hard(const Preference& objective, const PairView& pair) {
+PerSide sppo_hard(const Preference& objective, const PairSums& pair) {
   return {1 / objective.beta - 2 * pair.log_ratio.chosen,
           -1 / objective.beta - 2 * pair.log_ratio.rejected};
 }
 
-Both aot(const Preference& objective, const PairView& pair) {
+PerSide aot(const Preference& objective, const PairSums& pair) {
   const double beta = objective.beta;
   return {beta * conservative(objective, beta * pair.sorted_margin.chosen),
           -beta * conservative(objective, beta * pair.sorted_margin.rejected)};
 }
 
-Both cpo(const Preference& objective, const PairView& pair) {
+PerSide cpo(const Preference& objective, const PairSums& pair) {
   const double x = objective.beta * (pair.log_prob.chosen - pair.log_prob.rejected);
   const double k = objective.beta * conservative(objective, x);
   return {k, -k};
 }
 
-Both mean_log_prob(const PairView& pair) {
+PerSide mean_log_prob(const PairSums& pair) {
   return {pair.log_prob.chosen / pair.length.chosen, pair.log_prob.rejected / pair.length.rejected};
 }
 
-Both simpo(const Preference& objective, const PairView& pair) {
+PerSide simpo(const Preference& objective, const PairSums& pair) {
   const auto [chosen, rejected] = mean_log_prob(pair);
   const double x = objective.beta * (chosen - rejected) - objective.simpo_gamma;
   const double k = objective.beta * conservative(objective, x);
   return {k / pair.length.chosen, -k / pair.length.rejected};
 }
 
-Both orpo(const Preference& objective, const PairView& pair) {
+PerSide orpo(const Preference& objective, const PairSums& pair) {
   const auto [chosen, rejected] = mean_log_prob(pair);
   require(chosen < 0 && rejected < 0,
           "preference: orpo needs the odds of each completion, so its mean log-probability must "
           "be below 0. Give every completion a token.");
-  const Both rest{-std::expm1(chosen), -std::expm1(rejected)};
+  const PerSide rest{-std::expm1(chosen), -std::expm1(rejected)};
   const double k =
       objective.beta * sigmoid(rejected - chosen + std::log(rest.chosen / rest.rejected));
   return {k / (pair.length.chosen * rest.chosen), -k / (pair.length.rejected * rest.rejected)};
 }
 
-Both nothing(const Preference&, const PairView&) { return {}; }
+PerSide no_pair_term(const Preference&, const PairSums&) { return {}; }
 
 bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::ranges::find(names, name) != names.end();
@@ -175,7 +176,7 @@ PairLoss pair_loss(std::string_view loss_type) {
                           {"udpo", of_x<udpo>},
                           {"aot", aot},
                           {"aot_unpaired", aot},
-                          {"sft", nothing},
+                          {"sft", no_pair_term},
                           {"simpo", simpo},
                           {"cpo", cpo},
                           {"orpo", orpo}});

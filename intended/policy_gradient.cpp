@@ -27,7 +27,7 @@ size_t generation_size(const Rollouts& rollouts) {
   return rollouts.generation_size > 0 ? rollouts.generation_size : rollouts.log_probs.size();
 }
 
-/// n_i
+/// n_i: the tokens of row i that are trained.
 int counted(const PolicyGradient& objective, const Rollouts& rollouts, size_t i) {
   const bool masked =
       objective.mask_truncated && !rollouts.truncated.empty() && rollouts.truncated[i];
@@ -53,7 +53,7 @@ void require_rollouts(const PolicyGradient& objective, const Rollouts& rollouts)
   }
 }
 
-/// g
+/// g: the derivative of the surrogate by log ρ, over A.
 double slope(const Surrogate& surrogate, double advantage, double log_ratio) {
   const double ratio = std::exp(log_ratio);
   const auto by_sign = [&](Surrogate::BySign value) {
@@ -86,14 +86,14 @@ double slope(const Surrogate& surrogate, double advantage, double log_ratio) {
 }
 
 /// κ of each token of a row, from its d and log ρ.
-std::vector<double> kl_pulls(const KlTerm& kl, const std::vector<double>& gaps,
-                             const std::vector<double>& log_ratios) {
+std::vector<double> kl_slopes(const KlTerm& kl, const std::vector<double>& gaps,
+                              const std::vector<double>& log_ratios) {
   const auto k3 = [](double d) { return std::expm1(d) - d; };
   const double row_ratio = std::exp(sum(log_ratios) / gaps.size());
   double mean_k3 = 0;
   for (const double d : gaps) mean_k3 += k3(d) / gaps.size();
 
-  const auto pull = [&](double d, double log_ratio) -> double {
+  const auto kl_slope = [&](double d, double log_ratio) -> double {
     switch (kl.estimator) {
       case KlTerm::Estimator::k1:
         return -1;
@@ -112,20 +112,16 @@ std::vector<double> kl_pulls(const KlTerm& kl, const std::vector<double>& gaps,
     }
     return 0;
   };
-  std::vector<double> pulls(gaps.size());
-  std::ranges::transform(gaps, log_ratios, pulls.begin(), pull);
-  return pulls;
+  std::vector<double> kappas(gaps.size());
+  std::ranges::transform(gaps, log_ratios, kappas.begin(), kl_slope);
+  return kappas;
 }
 
 /// The rows that are normalised together.
 std::vector<std::vector<int>> parts_of(Normaliser::Scope scope, const Split& split) {
-  if (scope == Normaliser::Scope::microbatch) return all_microbatches(split);
-  std::vector<std::vector<int>> parts(scope == Normaliser::Scope::rank ? split.size() : 1);
-  for (size_t rank = 0; rank < split.size(); ++rank) {
-    auto& part = parts[rank % parts.size()];
-    for (const auto& rows : split[rank]) part.insert(part.end(), rows.begin(), rows.end());
-  }
-  return parts;
+  if (scope == Normaliser::Scope::microbatch) return joined(split);
+  if (scope == Normaliser::Scope::rank) return rows_by_rank(split);
+  return {joined(joined(split))};
 }
 
 /// 1 / D_i, added up over every time that the split trains row i.
@@ -261,12 +257,12 @@ Weights policy_gradient(const PolicyGradient& objective, const Rollouts& rollout
   for (size_t i = 0; i < rows; ++i) {
     weights[i].resize(log_ratios[i].size());
     if (share[i] == 0) continue;
-    const auto standing = at_level(objective.surrogate.level, log_ratios[i]);
-    const auto pulls = kl.beta != 0 ? kl_pulls(kl, gaps[i], log_ratios[i]) : weights[i];
-    for (size_t t = 0; t < standing.size(); ++t) {
+    const auto effective = at_level(objective.surrogate.level, log_ratios[i]);
+    const auto kappas = kl.beta != 0 ? kl_slopes(kl, gaps[i], log_ratios[i]) : weights[i];
+    for (size_t t = 0; t < effective.size(); ++t) {
       weights[i][t] =
-          advantage[i] * slope(objective.surrogate, advantage[i], standing[t]) * share[i] +
-          kl.beta * pulls[t] * kl_share[i];
+          advantage[i] * slope(objective.surrogate, advantage[i], effective[t]) * share[i] +
+          kl.beta * kappas[t] * kl_share[i];
     }
   }
   return weights;

@@ -7,7 +7,7 @@
 
 namespace xray::detail {
 
-/// Refuses settings that are no objective.
+/// Refuses settings that do not define a loss.
 void require_objective(const intended::PolicyGradient& objective);
 
 /// A of each row, generation batch by generation batch.

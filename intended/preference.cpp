@@ -15,7 +15,7 @@ double length_discount(const Preference& objective, const Pairs& pairs, size_t r
   return t < pairs.log_probs[row ^ 1].size() ? 1 : objective.ld_alpha;
 }
 
-PairView view_of(const Preference& objective, const Pairs& pairs, size_t pair, bool referenced) {
+PairSums sums_of(const Preference& objective, const Pairs& pairs, size_t pair, bool referenced) {
   const auto sums = [&](const Weights& values) {
     double side[2] = {};
     for (const size_t row : {2 * pair, 2 * pair + 1}) {
@@ -23,11 +23,11 @@ PairView view_of(const Preference& objective, const Pairs& pairs, size_t pair, b
         side[row % 2] += length_discount(objective, pairs, row, t) * values[row][t];
       }
     }
-    return Both{side[0], side[1]};
+    return PerSide{side[0], side[1]};
   };
   const auto length = [&](size_t row) { return std::max<double>(pairs.log_probs[row].size(), 1); };
-  const Both own = sums(pairs.log_probs);
-  const Both reference = referenced ? sums(pairs.reference_log_probs) : Both{};
+  const PerSide own = sums(pairs.log_probs);
+  const PerSide reference = referenced ? sums(pairs.reference_log_probs) : PerSide{};
   return {.log_ratio = {own.chosen - reference.chosen, own.rejected - reference.rejected},
           .log_prob = own,
           .length = {length(2 * pair), length(2 * pair + 1)}};
@@ -49,9 +49,9 @@ std::vector<double> matched(const std::vector<double>& values, std::vector<doubl
   return partners;
 }
 
-void sort_margins(std::vector<PairView>& views, bool paired) {
+void sort_margins(std::vector<PairSums>& views, bool paired) {
   std::vector<double> first, second;
-  for (const PairView& view : views) {
+  for (const PairSums& view : views) {
     const double own = view.log_prob.chosen - view.log_prob.rejected;
     const double reference = own - (view.log_ratio.chosen - view.log_ratio.rejected);
     first.push_back(paired ? own : view.log_ratio.chosen);
@@ -69,13 +69,13 @@ void sort_margins(std::vector<PairView>& views, bool paired) {
 void add_pair_term(const Preference& objective, const Pairs& pairs, const std::string& type,
                    const std::vector<int>& microbatch, double share, Weights& weights) {
   const bool referenced = needs_reference(objective);
-  std::vector<PairView> views;
+  std::vector<PairSums> views;
   views.reserve(microbatch.size());
-  for (const int pair : microbatch) views.push_back(view_of(objective, pairs, pair, referenced));
+  for (const int pair : microbatch) views.push_back(sums_of(objective, pairs, pair, referenced));
   if (type.starts_with("aot")) sort_margins(views, type == "aot");
   const PairLoss loss = pair_loss(type);
   for (size_t j = 0; j < views.size(); ++j) {
-    const Both slopes = loss(objective, views[j]);
+    const PerSide slopes = loss(objective, views[j]);
     for (const size_t row : {2 * microbatch[j], 2 * microbatch[j] + 1}) {
       const double weight = (row % 2 == 0 ? slopes.chosen : slopes.rejected) * share / views.size();
       const size_t length = pairs.log_probs[row].size();
@@ -125,7 +125,7 @@ Weights preference(const Preference& objective, const Pairs& pairs, const Split&
     const int prompt = trains_prompt && row % 2 == 0 ? pairs.prompt_targets[row / 2] : 0;
     weights[row].resize(prompt + pairs.log_probs[row].size());
   }
-  const auto parts = all_microbatches(split_or_whole("preference", split, rows / 2));
+  const auto parts = joined(split_or_whole("preference", split, rows / 2));
   for (size_t term = 0; term < objective.loss_type.size(); ++term) {
     const std::string& type = objective.loss_type[term];
     const double share =
@@ -151,7 +151,7 @@ Weights kto(const Kto& objective, const Weights& log_probs, const Weights& refer
           " completions but ", desirable.size(), " labels. Give one for each.");
 
   std::vector<double> share(log_probs.size());
-  const auto parts = all_microbatches(split_or_whole("kto", split, log_probs.size()));
+  const auto parts = joined(split_or_whole("kto", split, log_probs.size()));
   for (const auto& microbatch : parts) {
     for (const int i : microbatch) share[i] += 1.0 / (parts.size() * microbatch.size());
   }

@@ -5,7 +5,6 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "token_xray/intended.hpp"
 
@@ -29,9 +28,6 @@ void require(bool holds, const Parts&... parts) {
 }  // namespace xray::intended
 
 namespace xray::detail {
-
-/// N. Refuses negative counts and N = 0.
-double total_targets(std::string_view operation, const std::vector<int>& targets);
 
 /// Refuses a split that has no micro-batch or names a missing sequence.
 void require_split(std::string_view operation, const Split& split, size_t sequences);

@@ -1,8 +1,36 @@
 #include "intended/rows.hpp"
 
+#include <algorithm>
+
 namespace xray::detail {
 
 using intended::require;
+
+double total_targets(std::string_view operation, const std::vector<int>& targets) {
+  double total = 0;
+  for (size_t i = 0; i < targets.size(); ++i) {
+    require(targets[i] >= 0, operation, ": a count of targets cannot be negative, but targets[", i,
+            "] is ", targets[i], ".");
+    total += targets[i];
+  }
+  require(total > 0, operation, ": there is no target at all. Give some sequence at least one.");
+  return total;
+}
+
+void require_split(std::string_view operation, const Split& split, size_t sequences) {
+  size_t microbatches = 0;
+  for (const auto& rank : split) {
+    microbatches += rank.size();
+    for (const auto& microbatch : rank) {
+      for (const int i : microbatch) {
+        require(i >= 0 && i < sequences, operation, ": the split names sequence ", i,
+                ", but there are ", sequences, " sequences, numbered from 0.");
+      }
+    }
+  }
+  require(microbatches > 0, operation,
+          ": the split has no micro-batch. It lists ranks, then micro-batches, then sequences.");
+}
 
 void require_finite(std::string_view operation, std::string_view name, double value) {
   require(std::isfinite(value), operation, ": ", name, " must be finite, but is ", value, ".");
@@ -40,10 +68,10 @@ Split split_or_whole(std::string_view operation, const Split& split, size_t rows
   return split;
 }
 
-std::vector<std::vector<int>> all_microbatches(const Split& split) {
-  std::vector<std::vector<int>> all;
-  for (const auto& rank : split) all.insert(all.end(), rank.begin(), rank.end());
-  return all;
+std::vector<std::vector<int>> rows_by_rank(const Split& split) {
+  std::vector<std::vector<int>> ranks(split.size());
+  std::ranges::transform(split, ranks.begin(), joined<int>);
+  return ranks;
 }
 
 std::vector<int> group_sizes_of(std::string_view operation, const std::vector<int>& sizes,

@@ -1,4 +1,4 @@
-// What the preference and policy-gradient forms share.
+// Arithmetic, input checks and views of a split that the closed forms share.
 #pragma once
 
 #include <cmath>
@@ -12,7 +12,7 @@
 
 namespace xray::detail {
 
-/// Closer than this to a kink, a value is on it.
+/// A value this close to a clip edge or a hinge counts as lying on it.
 inline constexpr double kOnEdge = 1e-12;
 
 inline double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
@@ -38,6 +38,9 @@ Value named(std::string_view operation, std::string_view setting, std::string_vi
                                              "\". The known ones are ", names, "."));
 }
 
+/// N. Refuses negative counts and N = 0.
+double total_targets(std::string_view operation, const std::vector<int>& targets);
+
 void require_finite(std::string_view operation, std::string_view name, double value);
 void require_positive(std::string_view operation, std::string_view name, double value);
 
@@ -51,8 +54,16 @@ Weights difference(const Weights& first, const Weights& second);
 /// The checked split, or one micro-batch of all rows in place of an empty one.
 Split split_or_whole(std::string_view operation, const Split& split, size_t rows);
 
-/// The micro-batches of all ranks.
-std::vector<std::vector<int>> all_microbatches(const Split& split);
+/// The lists, one after another. For a split, these are the micro-batches of all ranks.
+template <class Item>
+std::vector<Item> joined(const std::vector<std::vector<Item>>& lists) {
+  std::vector<Item> all;
+  for (const auto& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+/// Each rank's rows, whatever their micro-batch.
+std::vector<std::vector<int>> rows_by_rank(const Split& split);
 
 /// The size of each group. See Rollouts::group_sizes.
 std::vector<int> group_sizes_of(std::string_view operation, const std::vector<int>& sizes,

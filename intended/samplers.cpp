@@ -23,13 +23,14 @@ void require_order(std::string_view operation, const std::vector<int>& order, in
   }
 }
 
-/// Deals the slots out in turn, `hand` at a time.
-Split deal(std::string_view operation, int samples, int ranks, int hand, const Sampling& sampling) {
+/// Gives each rank in turn `stride` consecutive slots.
+Split shard(std::string_view operation, int samples, int ranks, int stride,
+            const Sampling& sampling) {
   require(samples >= 0, operation, ": the number of samples cannot be ", samples, ".");
   require(ranks >= 1, operation, ": there must be at least 1 rank, but there are ", ranks, ".");
   require(sampling.batch_size >= 1, operation, ": batch_size must be at least 1, but is ",
           sampling.batch_size, ".");
-  const int64_t round = int64_t{ranks} * hand;
+  const int64_t round = int64_t{ranks} * stride;
   require(samples <= kMaxSlots && round <= kMaxSlots, operation, ": at most ", kMaxSlots,
           " samples can be dealt out, but there are ", samples, " in rounds of ", round, ".");
   require_order(operation, sampling.order, samples);
@@ -37,7 +38,7 @@ Split deal(std::string_view operation, int samples, int ranks, int hand, const S
   const int64_t total = (samples + (sampling.drop_last ? 0 : round - 1)) / round * round;
   Split split(ranks);
   for (int64_t slot = 0; slot < total; ++slot) {
-    auto& rank = split[slot / hand % ranks];
+    auto& rank = split[slot / stride % ranks];
     if (rank.empty() || rank.back().size() == sampling.batch_size) rank.emplace_back();
     const int place = slot % samples;
     rank.back().push_back(sampling.order.empty() ? place : sampling.order[place]);
@@ -48,11 +49,11 @@ Split deal(std::string_view operation, int samples, int ranks, int hand, const S
 }  // namespace
 
 Split distributed_sampler(int samples, int ranks, const Sampling& sampling) {
-  return deal("distributed_sampler", samples, ranks, 1, sampling);
+  return shard("distributed_sampler", samples, ranks, 1, sampling);
 }
 
 Split accelerate_shards(int samples, int ranks, const Sampling& sampling) {
-  return deal("accelerate_shards", samples, ranks, sampling.batch_size, sampling);
+  return shard("accelerate_shards", samples, ranks, sampling.batch_size, sampling);
 }
 
 std::vector<int> copies(const Split& split, int sequences) {

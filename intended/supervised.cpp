@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "intended/require.hpp"
+#include "intended/rows.hpp"
 #include "token_xray/intended.hpp"
 
 namespace xray::intended {
@@ -100,9 +100,7 @@ Weights dft(const Weights& log_probabilities) {
 Weights mean_of_microbatch_means(const std::vector<int>& targets, const Split& split) {
   total_targets("mean_of_microbatch_means", targets);
   require_split("mean_of_microbatch_means", split, targets.size());
-  std::vector<std::vector<int>> groups;
-  for (const auto& rank : split) groups.insert(groups.end(), rank.begin(), rank.end());
-  return mean_of_group_means(targets, groups);
+  return mean_of_group_means(targets, detail::joined(split));
 }
 
 Weights first_microbatch_only(const std::vector<int>& targets, const Split& split) {
@@ -132,14 +130,7 @@ Weights labels_equal_to_pad_masked(const std::vector<int>& targets) {
 Weights per_rank_mean(const std::vector<int>& targets, const Split& split) {
   total_targets("per_rank_mean", targets);
   require_split("per_rank_mean", split, targets.size());
-  std::vector<std::vector<int>> groups;
-  for (const auto& rank : split) {
-    auto& group = groups.emplace_back();
-    for (const auto& microbatch : rank) {
-      group.insert(group.end(), microbatch.begin(), microbatch.end());
-    }
-  }
-  return mean_of_group_means(targets, groups);
+  return mean_of_group_means(targets, detail::rows_by_rank(split));
 }
 
 Weights with_multiplicity(const std::vector<int>& targets, const std::vector<int>& copies) {

@@ -51,10 +51,9 @@ const Binder binder(61, [](nb::module_& module) {
       .def_ro("reference_log_probs", &Sample::reference_log_probs);
   nb::class_<SampleMeasurement>(module, "SampleMeasurement")
       .def("__init__",
-           [](SampleMeasurement* measurement, const SampleBatch& samples, const Batch& batch,
+           [](SampleMeasurement* self, const SampleBatch& samples, const Batch& batch,
               const ProbeWeights& policy, const TokenLoss& loss, Precision type) {
-             new (measurement)
-                 SampleMeasurement(samples.sample_objective(), batch, policy, loss, type);
+             new (self) SampleMeasurement(samples.sample_objective(), batch, policy, loss, type);
            })
       .def_prop_ro("samples", &SampleMeasurement::samples)
       .def_prop_ro("reference", &SampleMeasurement::reference)

@@ -8,44 +8,23 @@ policy-gradient forms take completion lengths, and return raw weights.
 from collections.abc import Callable, Sequence
 
 from token_xray import _core
-from token_xray._objectives.preference_and_rl import (
-    dpo_sigmoid,
-    group_advantages,
-    group_policy_gradient,
-    kto,
-    policy_gradient,
-    preference,
-    trl_grpo,
-    trl_rloo,
-    verl,
-)
-from token_xray._objectives.samplers import accelerate_shards, copies, distributed_sampler
+from token_xray._objectives.preference_and_rl import dpo_sigmoid as dpo_sigmoid
+from token_xray._objectives.preference_and_rl import group_advantages as group_advantages
+from token_xray._objectives.preference_and_rl import group_policy_gradient as group_policy_gradient
+from token_xray._objectives.preference_and_rl import kto as kto
+from token_xray._objectives.preference_and_rl import policy_gradient as policy_gradient
+from token_xray._objectives.preference_and_rl import preference as preference
+from token_xray._objectives.preference_and_rl import trl_grpo as trl_grpo
+from token_xray._objectives.preference_and_rl import trl_rloo as trl_rloo
+from token_xray._objectives.preference_and_rl import verl as verl
+from token_xray._objectives.samplers import accelerate_shards as accelerate_shards
+from token_xray._objectives.samplers import copies as copies
+from token_xray._objectives.samplers import distributed_sampler as distributed_sampler
 from token_xray._support.arguments import Normalized, Weights, integers
-
-__all__ = [
-    "accelerate_shards",
-    "copies",
-    "distributed_sampler",
-    "dpo_sigmoid",
-    "first_microbatch_only",
-    "group_advantages",
-    "group_policy_gradient",
-    "kto",
-    "labels_equal_to_pad_masked",
-    "mean_of_microbatch_means",
-    "per_rank_mean",
-    "policy_gradient",
-    "preference",
-    "sequence_mean",
-    "token_mean",
-    "trl_grpo",
-    "trl_rloo",
-    "verl",
-    "with_multiplicity",
-]
 
 
 def _form(name: str, lengths: Sequence[int], *arguments: object) -> Weights:
+    """The core's closed form of that name, times N."""
     targets = _core.target_counts(integers(name, "lengths", lengths), [])
     total = sum(targets)
     return Normalized([w * total for w in row] for row in getattr(_core, name)(targets, *arguments))

@@ -1,4 +1,3 @@
-#include "intended/from_lengths.hpp"
 #include "tests/intended/refusal.hpp"
 #include "tests/intended/vectors.hpp"
 #include "token_xray/presets.hpp"
@@ -185,17 +184,14 @@ TEST(PolicyGradient, RefusesBadInput) {
   EXPECT_REFUSED("names sequence 4", policy_gradient({}, small(), {{{4}}}));
 }
 
-TEST(FromLengths, GivesOneGroupsWeights) {
-  const auto on = [](const Weights& ratios) {
-    return xray::detail::group_policy_gradient(
-        trl_grpo({.loss_type = "grpo", .scale_rewards = "none"}), {2, 1}, {2, 0}, ratios);
+TEST(PolicyGradient, RefusesARatioOnAClipEdge) {
+  const auto on = [](double first, double second) {
+    return policy_gradient({}, {.log_probs = {{std::log(first)}, {std::log(second)}},
+                                .old_log_probs = {{0}, {0}},
+                                .rewards = {2, 0}});
   };
-  const auto [advantage, weights] = on({{1.1, 1.3}, {1.5}});
-  expect_close({advantage}, {{1, -1}});
-  expect_close(weights, {{1.1 / 4, 0}, {-1.5 / 2}});
-  EXPECT_REFUSED("clip edge", on({{1.2, 1}, {1}}));
-  EXPECT_REFUSED("clip edge", on({{1, 1}, {0.8}}));
-  EXPECT_REFUSED("ratios[0] has 1 values", on({{1}, {1}}));
+  EXPECT_REFUSED("clip edge", on(1.2, 1));
+  EXPECT_REFUSED("clip edge", on(1, 0.8));
 }
 
 }  // namespace

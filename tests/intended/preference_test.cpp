@@ -1,6 +1,5 @@
 #include "token_xray/preference.hpp"
 
-#include "intended/from_lengths.hpp"
 #include "tests/intended/refusal.hpp"
 #include "tests/intended/vectors.hpp"
 
@@ -94,9 +93,9 @@ TEST(Preference, ScoresAreZeroAtTheReferenceSinceTrl120) {
 }
 
 TEST(Preference, HugeMarginsDoNotOverflow) {
-  const auto [chosen, rejected] = xray::detail::dpo_sigmoid({2, 1}, {1, 0}, {-1e4, 1e4}, 0.5);
-  expect_close(chosen, {{0.25, 0.25}, {0}});
-  expect_close(rejected, {{-0.25}, {}});
+  const Pairs pairs{.log_probs = {{-1e4}, {0}, {0}, {-1e4}},
+                    .reference_log_probs = Weights(4, {0})};
+  expect_close(preference({.beta = 0.5}, pairs), {{0.25}, {-0.25}, {0}, {0}});
 }
 
 TEST(Preference, RefusesBadInput) {
@@ -111,7 +110,6 @@ TEST(Preference, RefusesBadInput) {
   EXPECT_REFUSED("prompt_targets", preference({.loss_type = {"orpo"}}, kPair));
   EXPECT_REFUSED("do not make pairs", preference({}, {.log_probs = {{-1}}}));
   EXPECT_REFUSED("reference_log_probs has 0 rows", preference({}, {.log_probs = kPair.log_probs}));
-  EXPECT_REFUSED("2 deltas", xray::detail::dpo_sigmoid({1}, {1}, {0, 0}, 0.1));
   EXPECT_REFUSED("0 labels", kto({}, kPair.log_probs, kPair.log_probs, {}));
 }
 

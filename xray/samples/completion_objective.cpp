@@ -63,8 +63,8 @@ class KtoObjective : public SampleObjective {
     return of(objective_, log_probs);
   }
 
-  void vary(const LogProbs& log_probs, const std::optional<Split>& split,
-            VariantSearch& search) const override {
+  void offer_variants(const LogProbs& log_probs, const std::optional<Split>& split,
+                      VariantSearch& search) const override {
     if (search.as_intended()) return;
     if (split) {
       search.offer(uneven_microbatches(), [&] { return of(objective_, log_probs, *split); });

@@ -110,7 +110,8 @@ class PairObjective : public SampleObjective {
 
   std::string description() const override { return "the " + name_of(objective_) + " loss"; }
 
-  /// The side that is ahead carries the margin, since a log-ratio cannot fall far below 0.
+  /// The margin is added to the completion that is ahead, since a log-ratio cannot fall far below
+  /// 0.
   LogRatioGoal reference_goal() const override {
     // The other divergences flatten out within a few units of log-ratio.
     const double unit = objective_.f_divergence_type == "reverse_kl" ? 1 / objective_.beta : 1;
@@ -130,18 +131,18 @@ class PairObjective : public SampleObjective {
   bool needs_microbatches() const override { return per_microbatch_; }
 
   Weights weights(const LogProbs& log_probs, const std::optional<Split>& split) const override {
-    return intended::preference(objective_, pairs_of(log_probs), meant(split));
+    return intended::preference(objective_, pairs_of(log_probs), intended_split(split));
   }
 
-  void vary(const LogProbs& log_probs, const std::optional<Split>& split,
-            VariantSearch& search) const override {
+  void offer_variants(const LogProbs& log_probs, const std::optional<Split>& split,
+                      VariantSearch& search) const override {
     const intended::Pairs pairs = pairs_of(log_probs);
-    const Split cut = meant(split);
+    const Split cut = intended_split(split);
     if (!search.as_intended() && split) {
       search.offer(cut_by_microbatch(objective_),
                    [&] { return intended::preference(objective_, pairs, *split); });
     }
-    if (needs_reference(objective_)) vary_reference(pairs, cut, search);
+    if (needs_reference(objective_)) offer_reference_faults(pairs, cut, search);
     for (const auto& [cause, other] : variants_of(objective_)) {
       // Without label smoothing, several losses are the sigmoid loss under another name.
       const bool renamed =
@@ -161,16 +162,14 @@ class PairObjective : public SampleObjective {
     return pairs;
   }
 
-  /// The micro-batches, or their pairs as one, unless the loss is meant to depend on them.
-  Split meant(const std::optional<Split>& split) const {
+  /// The split as one micro-batch, unless the loss is meant to depend on the micro-batches.
+  Split intended_split(const std::optional<Split>& split) const {
     if (!split || per_microbatch_) return split.value_or(Split{});
-    std::vector<int> all;
-    for (const auto& part : all_microbatches(*split))
-      all.insert(all.end(), part.begin(), part.end());
-    return {{all}};
+    return {{joined(joined(*split))}};
   }
 
-  void vary_reference(intended::Pairs pairs, const Split& split, VariantSearch& search) const {
+  void offer_reference_faults(intended::Pairs pairs, const Split& split,
+                              VariantSearch& search) const {
     const auto current = [&] { return intended::preference(objective_, pairs, split); };
     const Weights reference = std::exchange(pairs.reference_log_probs, pairs.log_probs);
     search.offer(

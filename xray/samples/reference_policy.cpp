@@ -12,42 +12,45 @@ namespace {
 constexpr double kLowestLogRatio = -1.5;
 constexpr double kHighestLogRatio = 6;
 
-/// Where the logits of a sequence's last tokens stand in Planted::logits.
-std::vector<size_t> cells_of(const Batch& batch, const ProbeWeights& planted, size_t row,
-                             size_t length) {
+/// Where the logits of a sequence's last tokens stand in ProbeWeights::logits.
+std::vector<size_t> logit_indices(const Batch& batch, const ProbeWeights& planted, size_t row,
+                                  size_t length) {
   const auto ids = batch.ids(row).last(length + 1);
-  std::vector<size_t> cells(length);
+  std::vector<size_t> logits(length);
   for (size_t t = 0; t < length; ++t) {
-    cells[t] = static_cast<size_t>(planted.carrier[ids[t]]) * planted.vocab + ids[t + 1];
+    logits[t] = static_cast<size_t>(planted.carrier[ids[t]]) * planted.vocab + ids[t + 1];
   }
-  return cells;
+  return logits;
 }
 
-/// The log-ratio of each logit that a token claims. Short rows go first, having the fewest to use.
-std::vector<std::optional<double>> claim(const Batch& batch, const ProbeWeights& planted,
-                                         const LogRatioGoal& goal) {
+/// The log-ratio for each logit that a completion token uses. The first token to use a logit sets
+/// it. Where totals matter, short rows go first, since they have the fewest logits to reach theirs
+/// with.
+std::vector<std::optional<double>> assign_log_ratios(const Batch& batch,
+                                                     const ProbeWeights& planted,
+                                                     const LogRatioGoal& goal) {
   std::vector<size_t> order(goal.log_ratios.size());
   std::iota(order.begin(), order.end(), 0);
   if (goal.keeps_totals) {
     std::ranges::stable_sort(order, {}, [&](size_t i) { return goal.log_ratios[i].size(); });
   }
-  std::vector<std::optional<double>> claimed(planted.logits.size());
+  std::vector<std::optional<double>> assigned(planted.logits.size());
   for (const size_t i : order) {
     const auto& wanted = goal.log_ratios[i];
-    const auto cells = cells_of(batch, planted, i, wanted.size());
+    const auto logits = logit_indices(batch, planted, i, wanted.size());
     double missed = 0;
     int free = 0;
-    for (size_t t = 0; t < cells.size(); ++t) {
-      missed += wanted[t] - claimed[cells[t]].value_or(wanted[t]);
-      free += !claimed[cells[t]];
+    for (size_t t = 0; t < logits.size(); ++t) {
+      missed += wanted[t] - assigned[logits[t]].value_or(wanted[t]);
+      free += !assigned[logits[t]];
     }
-    for (size_t t = 0; t < cells.size(); ++t) {
-      if (claimed[cells[t]]) continue;
-      claimed[cells[t]] = std::clamp(wanted[t] + (goal.keeps_totals ? missed / free : 0),
-                                     kLowestLogRatio, kHighestLogRatio);
+    for (size_t t = 0; t < logits.size(); ++t) {
+      if (assigned[logits[t]]) continue;
+      assigned[logits[t]] = std::clamp(wanted[t] + (goal.keeps_totals ? missed / free : 0),
+                                       kLowestLogRatio, kHighestLogRatio);
     }
   }
-  return claimed;
+  return assigned;
 }
 
 /// A float64 probe gets float32 values too, which stay exact if the step casts its logits.
@@ -61,27 +64,27 @@ double exact_in(Precision type, double value) {
 
 ProbeWeights reference_policy(const Batch& batch, const ProbeWeights& policy, const TokenLoss& loss,
                               const LogRatioGoal& goal, Precision type) {
-  const auto claimed = claim(batch, policy, goal);
+  const auto assigned = assign_log_ratios(batch, policy, goal);
   const auto predicted = predictions(policy, loss);
   ProbeWeights other = policy;
   if (!loss.model_logits.empty()) other.logits = loss.model_logits;
   for (size_t c = 0; c < kCarriers; ++c) {
     const size_t first = c * policy.vocab;
-    // The unclaimed logits move together, so that the probabilities still add up to 1.
-    double unclaimed = 0;
+    // The unassigned logits move together, so that the probabilities still add up to 1.
+    double unassigned = 0;
     double left = 1;
     for (int id = 0; id < policy.vocab; ++id) {
       const double p = predicted[c].p[id];
-      if (claimed[first + id]) {
-        left -= p * std::exp(-*claimed[first + id]);
+      if (assigned[first + id]) {
+        left -= p * std::exp(-*assigned[first + id]);
       } else {
-        unclaimed += p;
+        unassigned += p;
       }
     }
-    const double rest = -std::log(std::max(left / unclaimed, 1e-2));
+    const double rest = -std::log(std::max(left / unassigned, 1e-2));
     for (int id = 0; id < policy.vocab; ++id) {
       double& logit = other.logits[first + id];
-      logit = exact_in(type, logit - loss.temperature * claimed[first + id].value_or(rest));
+      logit = exact_in(type, logit - loss.temperature * assigned[first + id].value_or(rest));
     }
   }
   return other;

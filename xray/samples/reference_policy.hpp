@@ -7,6 +7,7 @@
 
 namespace xray::detail {
 
+/// The log-ratios that a planted reference or old policy should produce.
 struct LogRatioGoal {
   /// Per completion token, log p of the policy less log p of the other one.
   Weights log_ratios;
@@ -14,8 +15,9 @@ struct LogRatioGoal {
   bool keeps_totals = false;
 };
 
-/// Comes as near to the aim as it can: tokens with one carrier and one target share a logit, and
-/// each logit is exact in `type`. The result is for the plain LLaMA, whatever the policy's model.
+/// Meets the goal only approximately, because tokens with the same hidden state and target share a
+/// logit, and each logit is rounded to `type`. The result is for the plain LLaMA, whatever the
+/// policy's model.
 ProbeWeights reference_policy(const Batch& batch, const ProbeWeights& policy, const TokenLoss& loss,
                               const LogRatioGoal& goal, Precision type);
 

@@ -1,8 +1,7 @@
-#include "xray/samples/rollout_changes.hpp"
-
 #include <algorithm>
 #include <cmath>
 
+#include "xray/samples/rollout_variants.hpp"
 #include "xray/support/format.hpp"
 #include "xray/support/require.hpp"
 
@@ -14,7 +13,7 @@ constexpr bool kMinor = false;
 
 /// Adds the change that sets one field, unless the field already has that value.
 template <class Part>
-struct Changer {
+struct FieldChanger {
   const PolicyGradient& objective;
   Part PolicyGradient::* part;
   std::vector<Change>& changes;
@@ -31,7 +30,7 @@ struct Changer {
 void change_advantage(const PolicyGradient& objective, std::vector<Change>& changes) {
   using Baseline = Advantage::Baseline;
   using Scale = Advantage::Scale;
-  const Changer<Advantage> set{objective, &PolicyGradient::advantage, changes};
+  const FieldChanger<Advantage> set{objective, &PolicyGradient::advantage, changes};
   const bool unscaled = objective.advantage.scale == Scale::none;
   const auto scale = [&](const std::string& what) {
     return Cause{"advantage-scale", "advantages are " + what + ".",
@@ -78,7 +77,7 @@ void change_advantage(const PolicyGradient& objective, std::vector<Change>& chan
 }
 
 void change_clipping(const PolicyGradient& objective, std::vector<Change>& changes) {
-  const Changer<Surrogate> set{objective, &PolicyGradient::surrogate, changes};
+  const FieldChanger<Surrogate> set{objective, &PolicyGradient::surrogate, changes};
   const Surrogate& meant = objective.surrogate;
   changes.push_back({{"clip-missing", "ratios are not clipped.",
                       "take the smaller of the ratio's and the clipped ratio's objective."},
@@ -119,7 +118,7 @@ void change_clipping(const PolicyGradient& objective, std::vector<Change>& chang
 void change_surrogate(const PolicyGradient& objective, std::vector<Change>& changes) {
   using Kind = Surrogate::Kind;
   using Level = Surrogate::Level;
-  const Changer<Surrogate> set{objective, &PolicyGradient::surrogate, changes};
+  const FieldChanger<Surrogate> set{objective, &PolicyGradient::surrogate, changes};
   set(&Surrogate::kind, Kind::constant,
       {"ratio-ignored", "every ratio counts as 1, as if the old policy were the policy.",
        "take the old log-probabilities from the old policy, or, for a step that is only ever on "
@@ -148,7 +147,7 @@ void change_surrogate(const PolicyGradient& objective, std::vector<Change>& chan
 
 void change_kl(const PolicyGradient& objective, std::vector<Change>& changes) {
   using Estimator = KlTerm::Estimator;
-  const Changer<KlTerm> set{objective, &PolicyGradient::kl, changes};
+  const FieldChanger<KlTerm> set{objective, &PolicyGradient::kl, changes};
   set(&KlTerm::beta, 0,
       {"kl-missing", "the KL term gives no gradient.",
        "add it to the loss, from log-probabilities that are not detached and a "

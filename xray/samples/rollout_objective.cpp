@@ -33,8 +33,9 @@ bool clear(double log_ratio, const std::vector<double>& edges, double error) {
       edges, [&](double edge) { return std::abs(log_ratio - std::log(edge)) > error; });
 }
 
-/// Log-ratios for the rows of one sign of advantage, the most telling first.
-std::vector<double> palette(const Surrogate& surrogate, bool positive, double error, int attempt) {
+/// Log-ratios for the rows with one sign of advantage. Those that reveal the most come first.
+std::vector<double> log_ratios_around_edges(const Surrogate& surrogate, bool positive, double error,
+                                            int attempt) {
   const auto edges = clip_edges(surrogate);
   const auto edge = [&](double ratio, double usual) {
     return std::log(std::ranges::count(edges, ratio) > 0 && ratio > 0.25 && ratio < 100 ? ratio
@@ -86,16 +87,17 @@ class RolloutObjective : public SampleObjective {
 
   std::string description() const override { return objective_.name; }
 
-  std::optional<LogRatioGoal> old_goal(double error, int attempt) const override {
+  std::optional<LogRatioGoal> old_policy_goal(double error, int attempt) const override {
     if (!off_policy_) return std::nullopt;
     const Level level = objective_.surrogate.level;
-    const double reach = level == Level::sequence_product ? longest() : 1;
-    const std::array palettes{palette(objective_.surrogate, false, error * reach, attempt),
-                              palette(objective_.surrogate, true, error * reach, attempt)};
+    const double summed_tokens = level == Level::sequence_product ? longest() : 1;
+    const std::array by_sign{
+        log_ratios_around_edges(objective_.surrogate, false, error * summed_tokens, attempt),
+        log_ratios_around_edges(objective_.surrogate, true, error * summed_tokens, attempt)};
     std::array<size_t, 2> used{};
     const auto next = [&](size_t i) {
       const bool positive = advantages_[i] > 0;
-      const double value = palettes[positive][used[positive] % palettes[positive].size()];
+      const double value = by_sign[positive][used[positive] % by_sign[positive].size()];
       used[positive] += counts(i);
       return value;
     };
@@ -110,7 +112,7 @@ class RolloutObjective : public SampleObjective {
     for (size_t i = 0; i < rows_.size(); ++i) {
       totals[i] = next(i) * (level == Level::sequence_mean ? rows_[i].length : 1);
     }
-    return goal_with_totals(totals, 0.25 / std::sqrt(reach));
+    return goal_with_totals(totals, 0.25 / std::sqrt(summed_tokens));
   }
 
   bool clear_of_edges(const LogProbs& log_probs, double error) const override {
@@ -118,9 +120,9 @@ class RolloutObjective : public SampleObjective {
     if (surrogate.kind != Surrogate::Kind::clipped) return true;
     const auto edges = clip_edges(surrogate);
     for (const auto& row : difference(log_probs.policy, log_probs.old)) {
-      const double reach = surrogate.level == Level::sequence_product ? row.size() : 1;
+      const double summed_tokens = surrogate.level == Level::sequence_product ? row.size() : 1;
       for (const double value : at_level(surrogate.level, row)) {
-        if (!clear(value, edges, error * reach)) return false;
+        if (!clear(value, edges, error * summed_tokens)) return false;
       }
     }
     return true;
@@ -142,13 +144,13 @@ class RolloutObjective : public SampleObjective {
     return intended::policy_gradient(objective_, rollouts_of(log_probs), split.value_or(Split{}));
   }
 
-  void vary(const LogProbs& log_probs, const std::optional<Split>& split,
-            VariantSearch& search) const override {
-    vary_policy_gradient(objective_, rollouts_of(log_probs), split, search);
+  void offer_variants(const LogProbs& log_probs, const std::optional<Split>& split,
+                      VariantSearch& search) const override {
+    offer_policy_gradient_variants(objective_, rollouts_of(log_probs), split, search);
   }
 
-  void note_limits(const LogProbs& log_probs, const std::optional<Split>& split,
-                   Reading& reading) const override {
+  void add_blind_spots(const LogProbs& log_probs, const std::optional<Split>& split,
+                       Reading& reading) const override {
     if (std::ranges::all_of(advantages_, [](double advantage) { return advantage == 0; })) {
       reading.blind_spots.emplace_back(
           "any error in the policy term, since equal rewards leave only the KL term");
@@ -219,9 +221,9 @@ class RolloutObjective : public SampleObjective {
   PolicyGradient objective_;
   Split declared_;
   bool off_policy_;
-  /// Without log-probabilities.
+  /// The rewards, groups and truncation flags. The log-probabilities are left empty.
   intended::Rollouts shape_;
-  /// Without any KL term in the reward.
+  /// These leave out any KL term in the reward.
   std::vector<double> advantages_;
 };
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "intended/rows.hpp"
-#include "xray/samples/rollout_changes.hpp"
 #include "xray/samples/sample_objective.hpp"
 #include "xray/support/format.hpp"
 #include "xray/support/require.hpp"
@@ -41,7 +40,7 @@ class Variants {
       : meant_(objective),
         rollouts_(rollouts),
         split_(std::move(split)),
-        parts_(all_microbatches(split_)),
+        parts_(joined(split_)),
         search_(search) {
     for (const auto& part : parts_) {
       rows_ += part.size();
@@ -173,8 +172,9 @@ class Variants {
 
 }  // namespace
 
-void vary_policy_gradient(const PolicyGradient& objective, const intended::Rollouts& rollouts,
-                          const std::optional<Split>& split, VariantSearch& search) {
+void offer_policy_gradient_variants(const PolicyGradient& objective,
+                                    const intended::Rollouts& rollouts,
+                                    const std::optional<Split>& split, VariantSearch& search) {
   const Variants variants(
       objective, rollouts,
       split_or_whole("rollout_groups", split.value_or(Split{}), rollouts.log_probs.size()), search);

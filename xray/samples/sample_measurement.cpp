@@ -11,14 +11,15 @@ namespace {
 
 constexpr int kAttempts = 24;
 
-/// One rounding of each of two log-probabilities of this size, which a log-ratio subtracts.
+/// The rounding error of a log-ratio, which is the difference of two log-probabilities of this
+/// size.
 double log_ratio_error(Precision type, double log_prob) {
   return 2 * facts(type).roundoff * std::max(std::abs(log_prob), 1.0);
 }
 
-/// Rows that share a prompt are told apart by a subtraction, which leaves a residue where a token
-/// has no weight. What is within a few roundings of 0 is 0.
-void drop_residues(Reading& reading) {
+/// Rows that share a prompt are told apart by a subtraction, which leaves a rounding error where a
+/// token has no weight. A weight within a few roundings of 0 is therefore set to 0.
+void zero_rounding_errors(Reading& reading) {
   if (is_half(reading.precision)) return;
   const double residue = 4 * facts(reading.precision).roundoff * mean_size(reading.weights);
   for (auto& row : reading.weights) {
@@ -36,36 +37,36 @@ Cause split_unknown(const std::string& objective) {
 
 }  // namespace
 
-SampleMeasurement::SampleMeasurement(std::shared_ptr<const SampleObjective> sample_objective,
+SampleMeasurement::SampleMeasurement(std::shared_ptr<const SampleObjective> objective,
                                      const Batch& batch, const ProbeWeights& policy,
                                      const TokenLoss& loss, Precision type)
-    : sample_objective_(std::move(sample_objective)), old_policy_(policy) {
+    : objective_(std::move(objective)), old_policy_(policy) {
   require(
-      !sample_objective_->depends_on_log_probs() || (loss.label_smoothing == 0 && loss.z_loss == 0),
-      sample_objective_->operation(),
+      !objective_->depends_on_log_probs() || (loss.label_smoothing == 0 && loss.z_loss == 0),
+      objective_->operation(),
       ": the objective is a function of plain log-probabilities. Leave label_smoothing and "
       "z_loss out of the options; a preference's own label smoothing belongs to its objective.");
-  const auto& rows = sample_objective_->rows();
+  const auto& rows = objective_->rows();
   std::vector<int> lengths(rows.size());
   std::ranges::transform(rows, lengths.begin(), &SampleShape::length);
   const TokenLoss plain{.temperature = loss.temperature, .soft_cap = loss.soft_cap};
   log_probs_.old = log_probs_.policy = completion_log_probs(batch, policy, loss, lengths);
   if (!loss.model_logits.empty()) old_policy_.logits = loss.model_logits;
 
-  reference_ = reference_policy(batch, policy, loss, sample_objective_->reference_goal(), type);
+  reference_ = reference_policy(batch, policy, loss, objective_->reference_goal(), type);
   log_probs_.reference = completion_log_probs(batch, reference_, plain, lengths);
 
   double lowest = 0;
   for (const auto& row : log_probs_.policy) lowest = std::min(lowest, std::ranges::min(row));
   const double error = log_ratio_error(std::max(type, Precision::float32), lowest);
-  for (int attempt = 0; const auto goal = sample_objective_->old_goal(error, attempt); ++attempt) {
-    require(attempt < kAttempts, sample_objective_->operation(), ": in ", facts(type).name,
+  for (int attempt = 0; const auto goal = objective_->old_policy_goal(error, attempt); ++attempt) {
+    require(attempt < kAttempts, objective_->operation(), ": in ", facts(type).name,
             ", the old policy's ratios cannot be kept clear of the clip edges on this batch. Use "
             "a finer type, fewer tokens or a wider clip range.");
     on_policy_ = false;
     old_policy_ = reference_policy(batch, policy, loss, *goal, type);
     log_probs_.old = completion_log_probs(batch, old_policy_, plain, lengths);
-    if (sample_objective_->clear_of_edges(log_probs_, error)) break;
+    if (objective_->clear_of_edges(log_probs_, error)) break;
   }
 
   for (size_t i = 0; i < rows.size(); ++i) {
@@ -78,23 +79,23 @@ SampleMeasurement::SampleMeasurement(std::shared_ptr<const SampleObjective> samp
                         .old_log_probs = log_probs_.old[i],
                         .reference_log_probs = log_probs_.reference[i]});
   }
-  // What the closed form refuses is refused before the step runs.
-  sample_objective_->weights(log_probs_, sample_objective_->microbatches({}));
+  // Evaluate the closed form once now, so that bad input is refused before the step runs.
+  objective_->weights(log_probs_, objective_->microbatches({}));
 }
 
 Measured SampleMeasurement::judge(Reading reading, std::optional<Precision> log_probs) const {
-  const auto split = sample_objective_->microbatches(reading.split);
-  Objective intended(sample_objective_->weights(log_probs_, split),
-                     "the weights of " + sample_objective_->description());
-  if (!reading.no_reading && !split && sample_objective_->needs_microbatches()) {
-    reading = without_reading(std::move(reading), split_unknown(sample_objective_->description()));
+  const auto split = objective_->microbatches(reading.split);
+  Objective intended(objective_->weights(log_probs_, split),
+                     "the weights of " + objective_->description());
+  if (!reading.no_reading && !split && objective_->needs_microbatches()) {
+    reading = without_reading(std::move(reading), split_unknown(objective_->description()));
   }
-  sample_objective_->note_limits(log_probs_, split, reading);
+  objective_->add_blind_spots(log_probs_, split, reading);
   if (!reading.no_reading) {
-    drop_residues(reading);
+    zero_rounding_errors(reading);
     allow_for_rounding(intended.weights, split, log_probs.value_or(reading.precision), reading);
     VariantSearch search(reading, intended.weights);
-    sample_objective_->vary(log_probs_, split, search);
+    objective_->offer_variants(log_probs_, split, search);
     intended.rivals = search.rivals();
   }
   reading.objective = intended;
@@ -114,7 +115,7 @@ void SampleMeasurement::allow_for_rounding(const Weights& intended,
       }
     }
     if (on_policy_) moved.old = moved.policy;
-    const Weights weights = sample_objective_->weights(moved, split);
+    const Weights weights = objective_->weights(moved, split);
     for (size_t i = 0; i < weights.size(); ++i) {
       for (size_t t = 0; t < weights[i].size(); ++t) {
         allowance[i] = std::max(allowance[i], std::abs(weights[i][t] - intended[i][t]));

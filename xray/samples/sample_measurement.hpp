@@ -1,4 +1,5 @@
-// A task on a planted probe: what the step is given, and what its reading is judged against.
+// One measurement of a preference or RL step: the rows and frozen models that the step is given,
+// and the weights that its reading is compared with.
 #pragma once
 
 #include <memory>
@@ -10,8 +11,9 @@ namespace xray::detail {
 
 class SampleMeasurement {
  public:
-  /// `batch` comes from the task's layout. `type` is the coarser of the probe's two types.
-  SampleMeasurement(std::shared_ptr<const SampleObjective> sample_objective, const Batch& batch,
+  /// `batch` comes from the objective's layout. `type` is the coarser of the types in which the
+  /// probe stores and computes.
+  SampleMeasurement(std::shared_ptr<const SampleObjective> objective, const Batch& batch,
                     const ProbeWeights& policy, const TokenLoss& loss, Precision type);
 
   const std::vector<Sample>& samples() const { return samples_; }
@@ -27,7 +29,7 @@ class SampleMeasurement {
   void allow_for_rounding(const Weights& intended, const std::optional<Split>& split,
                           Precision type, Reading& reading) const;
 
-  std::shared_ptr<const SampleObjective> sample_objective_;
+  std::shared_ptr<const SampleObjective> objective_;
   ProbeWeights reference_;
   ProbeWeights old_policy_;
   bool on_policy_ = true;

@@ -18,8 +18,8 @@ std::vector<int64_t> Sample::ids() const {
 namespace detail {
 namespace {
 
-/// Of both signs, away from 0, and with a period that no usual length has.
-double wobble(size_t index) {
+/// The values have both signs, stay away from 0, and repeat with a period that no usual length has.
+double token_log_ratio(size_t index) {
   constexpr std::array kValues{0.5,   -0.625, 0.875, -0.375, 0.25, -0.75,
                                0.625, -0.5,   0.375, -0.875, 0.5};
   return kValues[index % kValues.size()];
@@ -79,7 +79,7 @@ LogRatioGoal SampleObjective::reference_goal() const {
   LogRatioGoal goal;
   size_t token = 0;
   for (const SampleShape& row : rows_) {
-    for (double& value : goal.log_ratios.emplace_back(row.length)) value = wobble(token++);
+    for (double& value : goal.log_ratios.emplace_back(row.length)) value = token_log_ratio(token++);
   }
   return goal;
 }

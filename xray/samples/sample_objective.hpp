@@ -1,4 +1,5 @@
-// A task is a batch of prompts and completions with its objective, before it has ids.
+// An objective together with the shape of the batch that tests it: lengths, groups and rewards.
+// Token ids and log-probabilities come later, in SampleMeasurement.
 #pragma once
 
 #include <optional>
@@ -22,7 +23,7 @@ struct SampleShape {
   bool trains_prompt = false;
 };
 
-/// Of the completion tokens.
+/// The log-probability of each completion token under each of the three models.
 struct LogProbs {
   Weights policy;
   Weights old;
@@ -39,20 +40,21 @@ class SampleObjective {
   const std::string& operation() const { return operation_; }
   const std::vector<SampleShape>& rows() const { return rows_; }
 
-  /// Takes the EOS id and the seed from `data`, and refuses the rest, which the task decides.
+  /// Takes the EOS id and the seed from `data`, and refuses the rest, which the batch decides.
   Layout layout(const DeclaredData& data) const;
 
   virtual std::string description() const = 0;
   /// Whether the weights depend on the log-probabilities.
   virtual bool depends_on_log_probs() const { return true; }
 
-  /// Where the reference should stand.
+  /// The log-ratios of the policy to the reference that should be planted.
   virtual LogRatioGoal reference_goal() const;
   /// The same for the old policy, if it is not the policy. A token's log-ratio may be wrong by
-  /// `error`, and each `attempt` gives another aim.
-  virtual std::optional<LogRatioGoal> old_goal(double /*error*/, int /*attempt*/) const {
+  /// `error`, and each `attempt` gives slightly different values.
+  virtual std::optional<LogRatioGoal> old_policy_goal(double /*error*/, int /*attempt*/) const {
     return {};
   }
+  /// Whether every log-ratio to the old policy is further than `error` from each clip edge.
   virtual bool clear_of_edges(const LogProbs&, double /*error*/) const { return true; }
 
   /// The micro-batches as the closed form takes them, or none if the forward passes do not tell.
@@ -61,9 +63,9 @@ class SampleObjective {
   /// The intended weights, in the shape of the report's.
   virtual Weights weights(const LogProbs& log_probs, const std::optional<Split>& split) const = 0;
   /// Offers the known variants of the objective.
-  virtual void vary(const LogProbs&, const std::optional<Split>&, VariantSearch&) const {}
+  virtual void offer_variants(const LogProbs&, const std::optional<Split>&, VariantSearch&) const {}
   /// Adds to the reading what this batch cannot show.
-  virtual void note_limits(const LogProbs&, const std::optional<Split>&, Reading&) const {}
+  virtual void add_blind_spots(const LogProbs&, const std::optional<Split>&, Reading&) const {}
 
  protected:
   /// Each row's log-ratios vary from token to token, and add up to its total.
@@ -76,8 +78,8 @@ class SampleObjective {
   std::string operation_;
 };
 
-/// The observed forward passes as micro-batches of units, where unit u is known by row u · stride.
-/// A pass that repeats an earlier one is a recomputation. None unless each unit is there once.
+/// The observed forward passes as micro-batches of rows (stride 1) or of pairs (stride 2). A pass
+/// that repeats an earlier one is a recomputation. Empty unless each row or pair occurs once.
 std::optional<Split> partition_of(const Split& observed, int units, int stride = 1);
 
 /// A mean over rows in each micro-batch, and then over micro-batches that differ in size.

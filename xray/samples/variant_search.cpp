@@ -19,7 +19,7 @@ void VariantSearch::offer(const Cause& cause, const std::function<Weights()>& we
   }
   if (!near_.against(rival.weights, as_intended_ ? 1 : factor(rival.weights)).fits) return;
   explained_ |= exact_.against(rival.weights).fits;
-  // After a pass it can only be a blind spot.
+  // If the intended weights fit too, the variant is a blind spot: "cannot tell whether ...".
   if (as_intended_) rival.cause.text.insert(0, "whether ");
   rivals_.push_back(std::move(rival));
 }

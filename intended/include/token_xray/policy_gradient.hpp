@@ -1,7 +1,7 @@
 // Closed forms of the GRPO family: w = (A_i · g + β · κ) / D_i.
 //
 //   A_i  the advantage of row i       g    the surrogate's slope, a function of ρ
-//   κ    the pull of the KL term      D_i  the normaliser
+//   κ    -d(KL term)/dlog p           D_i  the normaliser
 //   ρ    exp(log p - old log p)       d    reference log p - log p
 //
 // The other letters are those of intended.hpp. Bad input throws std::invalid_argument.

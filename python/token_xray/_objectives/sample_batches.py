@@ -5,23 +5,16 @@ A length counts a completion's tokens. `prompts` gives the prompts' lengths, or 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from token_xray import _core
-from token_xray._objectives.preference_and_rl import Objective
+from token_xray._objectives.preference_and_rl import (
+    Kto,
+    PolicyGradient,
+    Preference,
+    Setting,
+    Settings,
+)
 from token_xray._support.core_structs import filled, plain
-
-# For each builder: its settings, its kind of objective, and the functions that make that kind.
-_BUILDERS = {
-    "completions": (_core.Completions, None, ""),
-    "unpaired_preferences": (_core.Completions, _core.Kto, "kto"),
-    "preference_pairs": (_core.PreferencePairs, _core.Preference, "preference"),
-    "rollout_groups": (
-        _core.RolloutGroups,
-        _core.PolicyGradient,
-        "trl_grpo, trl_rloo, verl or policy_gradient",
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -29,46 +22,55 @@ class SampleBatch:
     """What `xray_samples` takes. It holds plain values, so it can travel to another process."""
 
     _builder: str
-    _objective: Objective | None
-    _settings: dict[str, Any]
+    _objective: Kto | Preference | PolicyGradient | None
+    _settings: Settings
 
     def __post_init__(self) -> None:
         self._core()
 
-    def _core(self, **changed: Any) -> _core.SampleBatch:
-        struct, kind, makers = _BUILDERS[self._builder]
-        settings = self._settings | changed
-        if isinstance(settings.get("prompts"), int):
-            settings["prompts"] = [settings["prompts"]]
-        build, rows = getattr(_core, self._builder), filled(self._builder, struct(), settings)
-        if kind is None:
-            return build(rows)
-        objective = self._objective._core() if isinstance(self._objective, Objective) else None
-        if not isinstance(objective, kind):
-            raise TypeError(
-                f"{self._builder}: the objective must come from token_xray.intended's {makers}, "
-                f"but is {self._objective!r}."
+    def _core(self, **changed: Setting) -> _core.SampleBatch:
+        name, objective, given = self._builder, self._objective, self._settings | changed
+        if isinstance(given.get("prompts"), int):
+            given["prompts"] = [given["prompts"]]
+        if name == "completions":
+            return _core.completions(filled(name, _core.Completions(), given))
+        if name == "unpaired_preferences" and isinstance(objective, Kto):
+            return _core.unpaired_preferences(
+                objective._core(), filled(name, _core.Completions(), given)
             )
-        return build(objective, rows)
+        if name == "preference_pairs" and isinstance(objective, Preference):
+            return _core.preference_pairs(
+                objective._core(), filled(name, _core.PreferencePairs(), given)
+            )
+        if name == "rollout_groups" and isinstance(objective, PolicyGradient):
+            return _core.rollout_groups(
+                objective._core(), filled(name, _core.RolloutGroups(), given)
+            )
+        makers = {"unpaired_preferences": "kto", "preference_pairs": "preference"}
+        raise TypeError(
+            f"{name}: the objective must come from token_xray.intended's "
+            f"{makers.get(name, 'trl_grpo, trl_rloo, verl or policy_gradient')}, "
+            f"but is {objective!r}."
+        )
 
 
-def completions(lengths: Sequence[int] | None = None, **settings: Any) -> SampleBatch:
+def completions(lengths: Sequence[int] | None = None, **settings: Setting) -> SampleBatch:
     """Rows with a prompt of their own, for a token mean over the completions."""
     return SampleBatch("completions", None, plain({"lengths": lengths, **settings}))
 
 
 def unpaired_preferences(
-    objective: Objective, lengths: Sequence[int] | None = None, **settings: Any
+    objective: Kto, lengths: Sequence[int] | None = None, **settings: Setting
 ) -> SampleBatch:
     """Rows for KTO. `desirable` gives each row's side, which becomes its reward of 1 or 0."""
     return SampleBatch("unpaired_preferences", objective, plain({"lengths": lengths, **settings}))
 
 
 def preference_pairs(
-    objective: Objective,
+    objective: Preference,
     chosen: Sequence[int] | None = None,
     rejected: Sequence[int] | None = None,
-    **settings: Any,
+    **settings: Setting,
 ) -> SampleBatch:
     """Rows 2p and 2p + 1 are the chosen and the rejected completion of prompt p.
 
@@ -80,10 +82,10 @@ def preference_pairs(
 
 
 def rollout_groups(
-    objective: Objective,
+    objective: PolicyGradient,
     lengths: Sequence[Sequence[int]] | None = None,
     rewards: Sequence[Sequence[float]] | None = None,
-    **settings: Any,
+    **settings: Setting,
 ) -> SampleBatch:
     """Groups of completions that share a prompt: one list of lengths, and of rewards, for each.
 

@@ -5,7 +5,7 @@ from typing import Any
 import datasets
 
 from token_xray import _core
-from token_xray._objectives.preference_and_rl import Objective, preference
+from token_xray._objectives.preference_and_rl import Preference, preference
 from token_xray._objectives.sample_batches import preference_pairs
 from token_xray._probes.word_tokenizer import words
 from token_xray._results.report import Report
@@ -15,7 +15,7 @@ from token_xray._trainers.replay import detached, rebuilt, rows_per_update, trai
 from token_xray._trainers.replay_arguments import Changes
 from token_xray._trials.sample_trial import Sample, SampleTrial
 
-_TURNED_OFF: dict[str, dict[str, Any]] = {
+_TURNED_OFF: dict[str, dict[str, object]] = {
     "": {"dataset_num_proc": None, "pad_token": None},
     "WPO's weighting of the pairs": {"use_weighting": False},
     "the updates of the reference": {"sync_ref_model": False},
@@ -24,18 +24,18 @@ _REPLACED = ("processing_class", "data_collator", "ref_model", "use_weighting")
 
 
 def _prompt_lengths(pairs: int, max_length: int | None) -> list[int]:
-    """They differ, and leave most of a row to its completion."""
+    """The prompts differ in length, and leave most of a row to its completion."""
     if max_length is not None and max_length < 3:
         raise ValueError(
-            f"{trl_replay.OPERATION}: a max_length of {max_length} has no room for a prompt, one more "
-            "token and EOS. Raise it to 3 or more."
+            f"{trl_replay.OPERATION}: a max_length of {max_length} has no room for a prompt, "
+            "one more token and EOS. Raise it to 3 or more."
         )
     longest = min(4, max_length // 3) if max_length else 4
     return [max(longest - pair % 3, 1) for pair in range(pairs)]
 
 
 def as_text(chosen: Sample, rejected: Sample) -> dict[str, str]:
-    """Without EOS, which the trainer adds."""
+    """One row of the dataset. It leaves out EOS, which the trainer adds."""
     return {
         "prompt": words(chosen.prompt),
         "chosen": " " + words(chosen.completion[:-1]),
@@ -55,9 +55,9 @@ def _collator(trainer: Any, pad_id: int, changes: Changes) -> Any:
 
 def replay(
     trainer: Any,
-    lengths: Any,
+    lengths: trl_replay.Lengths,
     seed: int,
-    objective: Objective | None = None,
+    objective: Preference | None = None,
     per_microbatch: bool = False,
     **options: Any,
 ) -> Report:

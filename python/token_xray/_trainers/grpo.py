@@ -14,7 +14,7 @@ import torch
 from accelerate.utils import gather_object
 
 from token_xray import _core
-from token_xray._objectives.preference_and_rl import Objective, trl_grpo
+from token_xray._objectives.preference_and_rl import PolicyGradient, trl_grpo
 from token_xray._objectives.sample_batches import SampleBatch, rollout_groups
 from token_xray._probes.word_tokenizer import words
 from token_xray._results.report import Report
@@ -24,7 +24,7 @@ from token_xray._trainers.replay import rebuilt, train_one_update
 from token_xray._trainers.replay_arguments import Changes
 from token_xray._trials.sample_trial import Sample, Samples, SampleTrial
 
-_TURNED_OFF: dict[str, dict[str, Any]] = {
+_TURNED_OFF: dict[str, dict[str, object]] = {
     "": {
         "shuffle_dataset": False,
         "log_completions": False,
@@ -44,22 +44,9 @@ _TURNED_OFF: dict[str, dict[str, Any]] = {
 }
 _REPLACED = (
     *(name for values in _TURNED_OFF.values() for name in values),
-    *[
-        "processing_class",
-        "eos_token_ids",
-        "eos_token_id",
-        "pad_token_id",
-        "pad_token",
-        "chat_template",
-    ],
-    *[
-        "generation_config",
-        "generation_kwargs",
-        "rollout_func",
-        "vllm_generation",
-        "llm",
-        "vllm_client",
-    ],
+    *["processing_class", "chat_template", "eos_token_ids", "eos_token_id", "pad_token_id"],
+    *["pad_token", "generation_config", "generation_kwargs", "rollout_func"],
+    *["vllm_generation", "llm", "vllm_client"],
     *["reward_funcs", "reward_func_names", "reward_processing_classes", "ref_model"],
     *["tools", "environments", "environment_factories", "_environment_pool", "_env_tools"],
     *["async_loop", "async_loop_thread", "async_loop_ready_event", "commit_scheduler"],
@@ -75,19 +62,19 @@ class _Schedule:
     @property
     def cycle(self) -> int:
         """Micro-steps from one generation to the next."""
-        return self.args.steps_per_generation * self.args.num_iterations
+        return int(self.args.steps_per_generation * self.args.num_iterations)
 
     @property
     def rows(self) -> int:
         generations = math.ceil(self.args.gradient_accumulation_steps / self.cycle)
-        return generations * self.args.generation_batch_size
+        return int(generations * self.args.generation_batch_size)
 
     @property
     def off_policy(self) -> bool:
         """Whether the weights can move between a generation and the training on it."""
-        return self.args.gradient_accumulation_steps % self.cycle != 0
+        return bool(self.args.gradient_accumulation_steps % self.cycle)
 
-    def turns(self) -> list[tuple[int, int]]:
+    def micro_steps(self) -> list[tuple[int, int]]:
         """For each micro-step, its generation batch and its part of that."""
         steps = range(self.args.gradient_accumulation_steps)
         return [(step // self.cycle, step % self.args.steps_per_generation) for step in steps]
@@ -96,7 +83,7 @@ class _Schedule:
         """Whether as many rows of each generation batch are trained as often as they should be."""
         size = self.args.per_device_train_batch_size
         meant: collections.Counter[tuple[int, int]] = collections.Counter()
-        for (generation, _), times in collections.Counter(self.turns()).items():
+        for (generation, _), times in collections.Counter(self.micro_steps()).items():
             meant[generation, times] += size * self.args.world_size
         seen = collections.Counter(row for rank in split for rows in rank for row in rows)
         found = [(row // self.args.generation_batch_size, times) for row, times in seen.items()]
@@ -107,11 +94,13 @@ class _Schedule:
         return self.allows([[list(range(self.rows))]])
 
 
-def _batch(schedule: _Schedule, objective: Objective | None, given: Any) -> SampleBatch:
+def _batch(
+    schedule: _Schedule, objective: PolicyGradient | None, given: trl_replay.Lengths
+) -> SampleBatch:
     args, size = schedule.args, schedule.args.num_generations
     lengths = trl_replay.completion_lengths(given, schedule.rows, args.max_completion_length)
     # Only the longest row can lack EOS, and a mask must leave the update another row to train.
-    several = args.per_device_train_batch_size * len(set(schedule.turns())) > 1
+    several = args.per_device_train_batch_size * len(set(schedule.micro_steps())) > 1
     return rollout_groups(
         objective or trl_grpo(**trl_replay.settings_of(args, _core.TrlGrpo())),
         [lengths[first : first + size] for first in range(0, len(lengths), size)],
@@ -143,7 +132,7 @@ class _Script:
     def reward(self, prompts: list[str], **_: Any) -> list[float]:
         return [row.reward for row in self._rows(prompts)]
 
-    def watch(self, trainer: Any) -> None:
+    def record_microbatches(self, trainer: Any) -> None:
         prepare = trainer._prepare_inputs
 
         def prepared(*args: Any, **kwargs: Any) -> Any:
@@ -173,7 +162,11 @@ def _unscheduled() -> _core.Cause:
 
 
 def replay(
-    trainer: Any, lengths: Any, seed: int, objective: Objective | None = None, **options: Any
+    trainer: Any,
+    lengths: trl_replay.Lengths,
+    seed: int,
+    objective: PolicyGradient | None = None,
+    **options: Any,
 ) -> Report:
     __tracebackhide__ = True
     args, changes, schedule = trainer.args, Changes(), _Schedule(trainer.args)
@@ -211,7 +204,7 @@ def replay(
             elif trainer.ref_model is not None or (args.beta and not hasattr(model, "peft_config")):
                 new.ref_model = samples.reference
             trial.model.generate = script.generate
-            script.watch(new)
+            script.record_microbatches(new)
 
             def stand_in() -> Any:
                 if trl_replay.adapter_is_off(model):

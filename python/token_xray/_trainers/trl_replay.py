@@ -1,7 +1,7 @@
 """What the replays of TRL's DPOTrainer and GRPOTrainer share."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -21,6 +21,7 @@ from token_xray._trainers.trainer_options import trainer_options
 from token_xray._trials.sample_trial import SampleTrial
 
 OPERATION = "xray_trainer"
+Lengths = Iterable[int] | Iterable[Iterable[int]] | None
 # The period is prime, so that no two groups or micro-batches hold the same lengths.
 _LENGTHS = (3, 7, 2, 5, 12, 4, 6, 2, 9, 3, 8)
 # TRL 1.20 takes log-probabilities from a head of its own, which it adds to each model.
@@ -34,12 +35,12 @@ def replay_options(trainer: Any, changes: Changes, given: dict[str, Any]) -> Opt
     return options
 
 
-def settings_of(args: Any, struct: Any) -> dict[str, Any]:
+def settings_of(args: Any, struct: object) -> dict[str, Any]:
     """The config's values for those fields of a preset that it has."""
     return {name: getattr(args, name) for name in field_names(struct) if hasattr(args, name)}
 
 
-def completion_lengths(given: Any, count: int, longest: int | None) -> list[int]:
+def completion_lengths(given: Lengths, count: int, longest: int | None) -> list[int]:
     """`given` may be flat, or one list for each prompt. Each completion has a token before EOS."""
     if given is None:
         limit = max(longest or max(_LENGTHS), 2)
@@ -78,7 +79,7 @@ def probe_tokenizer(trial: SampleTrial) -> Any:
     return tokenizer(trial.batch.vocab, **({"pad_token": "</s>"} if pads_with_eos else {}))
 
 
-def turn_off(args: Any, groups: Mapping[str, Mapping[str, Any]], changes: Changes) -> None:
+def turn_off(args: Any, groups: Mapping[str, Mapping[str, object]], changes: Changes) -> None:
     """`groups` maps what goes unchecked, or "" for nothing, to the values that turn it off."""
     for unchecked, values in groups.items():
         old = {name: vars(args)[name] for name, v in values.items() if vars(args).get(name, v) != v}
@@ -124,13 +125,15 @@ def no_progress_bars() -> Iterator[None]:
         yield
 
 
-def trl_report(trial: SampleTrial, changes: Changes, trouble: _core.Cause | None = None) -> Report:
+def trl_report(
+    trial: SampleTrial, changes: Changes, no_reading: _core.Cause | None = None
+) -> Report:
     reading = trial.report()._core.reading()
     reading.notes += changes.notes
     reading.blind_spots += changes.unchecked
     reading.versions = {**reading.versions, "trl": trl.__version__}
-    if trouble is not None and reading.no_reading is None:
-        reading = _core.without_reading(reading, trouble)
+    if no_reading is not None and reading.no_reading is None:
+        reading = _core.without_reading(reading, no_reading)
     # Both the fused head and Accelerate's autocast hand back float32.
     in_float32 = _add_fused_head is not None or trial.options.autocast is not None
     return trial.judged(reading, _core.Precision.float32 if in_float32 else None)

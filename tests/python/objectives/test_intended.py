@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 
@@ -49,3 +50,19 @@ def test_needs_neither_torch_nor_transformers():
         "assert not {'torch', 'transformers', 'numpy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_surrogates_lambda_goes_by_its_name_in_the_header():
+    gamma = {"kind": "gamma", "k": {"positive": 0}, "lambda": {"positive": 5}}
+    objective = intended.policy_gradient(surrogate=gamma, advantage={"scale": "none"})
+    found = objective.weights([[math.log(2)], [0]], old_log_probs=[[0], [0]], rewards=[4, 0])
+    assert found[0] == pytest.approx([math.exp(5 * (1 - 2))])
+
+
+def test_forms_on_bare_lengths_refuse_what_does_not_match():
+    for ratios in ([[1], [1]], [[1, 0], [1]]):
+        with pytest.raises(ValueError, match="one positive ratio for each token"):
+            intended.group_policy_gradient([2, 1], [2, 0], "grpo", ratios)
+    with pytest.raises(ValueError, match="cannot have -1 tokens"):
+        intended.dpo_sigmoid([-1], [1], [0], 0.1)
+    assert intended.dpo_sigmoid([2], [0], [-1e4], 0.5) == ([[0.5, 0.5]], [[]])

@@ -8,7 +8,7 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/xray/*/*.cpp
                                     ../../command/checkpoint/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/xray/((oom|ranks|samples|trial|updates)/|support/version)")
-foreach(name require rows supervised)
+foreach(name rows supervised)
   list(APPEND sources ${PROJECT_SOURCE_DIR}/intended/${name}.cpp)
 endforeach()
 add_library(token_xray_fuzzed STATIC EXCLUDE_FROM_ALL ${sources})

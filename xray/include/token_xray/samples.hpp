@@ -78,19 +78,19 @@ struct RolloutGroups {
 /// What the builders below return, and what measure_samples takes.
 class SampleBatch {
  public:
-  explicit SampleBatch(std::shared_ptr<const detail::SampleObjective> sample_objective)
-      : sample_objective_(std::move(sample_objective)) {}
+  explicit SampleBatch(std::shared_ptr<const detail::SampleObjective> objective)
+      : objective_(std::move(objective)) {}
 
   /// For the library's own use.
   const std::shared_ptr<const detail::SampleObjective>& sample_objective() const {
-    return sample_objective_;
+    return objective_;
   }
 
  private:
-  std::shared_ptr<const detail::SampleObjective> sample_objective_;
+  std::shared_ptr<const detail::SampleObjective> objective_;
 };
 
-/// For a token mean over the completions.
+/// The objective of this batch is a token mean over the completions.
 SampleBatch completions(const Completions& rows = {});
 SampleBatch unpaired_preferences(const intended::Kto& objective, const Completions& rows = {});
 SampleBatch preference_pairs(const intended::Preference& objective,
