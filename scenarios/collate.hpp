@@ -1,4 +1,4 @@
-// The batching that the scenarios share: what any trainer has, and no part of the faults.
+// The batching that the scenarios share. None of the faults is in here.
 #pragma once
 
 #include <torch/types.h>

@@ -189,7 +189,7 @@ struct Case {
 std::vector<Scenario> right_loops() {
   std::vector<Scenario> scenarios;
   const auto add = [&](const std::string& id, const std::string& title, const Case& run) {
-    scenarios.push_back({"ddp-" + id, "reference", title, {}, run});
+    scenarios.push_back(right("ddp-" + id, title, run));
   };
   add("token-mean-1", "token mean on 1 rank", {token_mean, {.world = 1}});
   // The largest world comes first, so that the shared ranks all start at once.
@@ -213,42 +213,41 @@ std::vector<Scenario> right_loops() {
 std::vector<Scenario> wrong_loops() {
   using namespace intended;
   std::vector<Scenario> scenarios;
-  const auto add = [&](const std::string& id, const std::string& title, std::vector<int> faults,
-                       const Case& run) {
-    scenarios.push_back({"ddp-" + id, "emulation", title, std::move(faults), run});
+  const auto add = [&](const std::string& id, const std::string& title, const Case& run) {
+    scenarios.push_back(wrong("ddp-" + id, title, run));
   };
-  add("per-rank-mean", "each rank divides by its own count", {2},
+  add("per-rank-mean", "each rank divides by its own count",
       {scenarios::per_rank_mean, {}, {"per-rank-mean", on_rank_0(1. / (2 * 7), 1. / (2 * 24))}});
-  add("per-rank-mean-equal", "the same on ranks with equal counts: a blind spot", {},
+  add("per-rank-mean-equal", "the same on ranks with equal counts: a blind spot",
       {scenarios::per_rank_mean, {}, {}, {3, 5, 9, 7}, "rank"});
-  add("per-rank-mean-empty-rank", "the same with a rank that has no targets", {},
+  add("per-rank-mean-empty-rank", "the same with a rank that has no targets",
       {scenarios::per_rank_mean,
        {.world = 3},
        {"per-rank-mean", Weights{std::vector(4, 1. / (3 * 4)), {}, std::vector(8, 1. / (3 * 8))}},
        {5, 1, 9}});
-  add("no-world-factor", "the average over ranks is not undone", {},
+  add("no-world-factor", "the average over ranks is not undone",
       {no_world_factor, {.world = 3}, {"world-factor", fixed_denominator(kTargets, 3 * 31)}});
-  add("world-factor-twice", "the average over ranks is undone twice", {},
+  add("world-factor-twice", "the average over ranks is undone twice",
       {world_factor_twice, {.world = 3}, {"world-factor", fixed_denominator(kTargets, 31. / 3)}});
-  add("sampler-padding", "the sampler repeats a sample to fill 3 ranks", {23},
+  add("sampler-padding", "the sampler repeats a sample to fill 3 ranks",
       {scenarios::token_mean,
        {.split = distributed_sampler(8, 3)},
        {"repeated-sequences", with_multiplicity(kTargets, {2, 1, 1, 1, 1, 1, 1, 1})}});
-  add("copy-counted", "that copy is masked, but counted", {23},
+  add("copy-counted", "that copy is masked, but counted",
       {copy_masked_but_counted,
        {.split = distributed_sampler(8, 3, {.batch_size = 3})},
        {"count-includes-copies", fixed_denominator(kTargets, 31 + 2)}});
-  add("same-data", "every rank takes rank 0's data", {},
+  add("same-data", "every rank takes rank 0's data",
       {scenarios::token_mean,
        {.split = Split(2, kAlternating[0])},
        {"same-data-on-every-rank", on_rank_0(1. / 7, 0)}});
-  add("never-reduced", "the forward pass goes round the DDP wrapper", {28},
+  add("never-reduced", "the forward pass goes round the DDP wrapper",
       {unwrapped_forward, {}, {"never-reduced", on_rank_0(2. / 31, 0)}});
-  add("divided-after", "each rank divides the reduced gradient by its own count", {},
+  add("divided-after", "each rank divides the reduced gradient by its own count",
       {divided_after_reduction, {}, {"ranks-disagree", fixed_denominator(kTargets, 2 * 7)}});
-  add("shard-mean", "each sequence shard divides by its own count", {10},
+  add("shard-mean", "each sequence shard divides by its own count",
       {shards_with_own_counts, {}, {"shard-mean", shard_means()}});
-  add("shard-mean-accumulated", "the same with 2 replicas and 2 micro-batches", {10},
+  add("shard-mean-accumulated", "the same with 2 replicas and 2 micro-batches",
       {accumulated_shards_with_own_counts,
        {.world = 4},
        {"shard-mean", accumulated_shard_means()},
@@ -256,8 +255,8 @@ std::vector<Scenario> wrong_loops() {
   return scenarios;
 }
 
-const Register right(40, right_loops());
-const Register wrong(41, wrong_loops());
+const Register right_registered(40, right_loops());
+const Register wrong_registered(41, wrong_loops());
 
 }  // namespace
 }  // namespace xray::scenarios

@@ -64,22 +64,13 @@ std::function<detail::Panel()> judged(const Step& loop, const detail::Expectatio
 }
 
 const Register registered(
-    51,
-    {{"epoch",
-      "reference",
-      "An epoch whose last window is short",
-      {},
-      judged(right_epoch, {"", last_window_times(1)})},
-     {"epoch-short-window",
-      "emulation",
-      "The short last window is divided like a full one",
-      {3},
-      judged(short_window, {"short-window", last_window_times(2.0 / kWindow)}, Stage::gradient)},
-     {"epoch-leftover",
-      "emulation",
-      "No update follows the leftover micro-batches",
-      {4},
-      judged(leftover, {"leftover-microbatches", last_window_times(0)}, Stage::update)}});
+    51, {right("epoch", "An epoch whose last window is short",
+               judged(right_epoch, {"", last_window_times(1)})),
+         wrong("epoch-short-window", "The short last window is divided like a full one",
+               judged(short_window, {"short-window", last_window_times(2.0 / kWindow)},
+                      Stage::gradient)),
+         wrong("epoch-leftover", "No update follows the leftover micro-batches",
+               judged(leftover, {"leftover-microbatches", last_window_times(0)}, Stage::update))});
 
 }  // namespace
 }  // namespace xray::scenarios

@@ -1,4 +1,5 @@
-// Padded and packed layouts. Each one that keeps its sequences apart has a twin that does not.
+// Padded and packed layouts. Each one that keeps its sequences apart is paired with one that does
+// not.
 #include "scenarios/leak_loops.hpp"
 #include "scenarios/scenario.hpp"
 #include "xray/leaks/leak_panel.hpp"
@@ -105,49 +106,41 @@ auto on_mixer(Mixer::Layer layer, bool marked, const LeakExpectation& expected) 
   };
 }
 
-Scenario right(const std::string& id, std::string title, std::function<detail::Panel()> measure) {
-  return {"leak-" + id, "reference", std::move(title), {}, std::move(measure)};
-}
-
-Scenario wrong(const std::string& id, std::string title, std::vector<int> faults,
-               std::function<detail::Panel()> measure) {
-  return {"leak-" + id, "emulation", std::move(title), std::move(faults), std::move(measure)};
-}
-
 const Register registered(
-    500,
-    {right("right-padded", "Padded on the right", on_probe(right_padded, kNone)),
-     right("left-padded", "Padded on the left", on_probe(left_padded, kNone)),
-     right("positions", "Packed, restarting position ids", on_probe(restarting_positions, kNone)),
-     right("block-mask", "Packed, block-diagonal mask", on_probe(block_mask, kNone)),
-     right("cumulative-lengths", "Packed, cumulative lengths", on_probe(cumulative_lengths, kNone)),
-     right("declared", "Packed, documents meant to attend",
-           on_probe(no_boundaries, {"", kAllEarlier}, {.documents_attend = true})),
-     right("convolution-reset", "Convolution that stops at boundaries",
-           on_mixer(Mixer::Layer::convolution, true, kNone)),
-     right("recurrence-reset", "Recurrence reset at boundaries",
-           on_mixer(Mixer::Layer::recurrence, true, kNone)),
+    500, {right("leak-right-padded", "Padded on the right", on_probe(right_padded, kNone)),
+          right("leak-left-padded", "Padded on the left", on_probe(left_padded, kNone)),
+          right("leak-positions", "Packed, restarting position ids",
+                on_probe(restarting_positions, kNone)),
+          right("leak-block-mask", "Packed, block-diagonal mask", on_probe(block_mask, kNone)),
+          right("leak-cumulative-lengths", "Packed, cumulative lengths",
+                on_probe(cumulative_lengths, kNone)),
+          right("leak-declared", "Packed, documents meant to attend",
+                on_probe(no_boundaries, {"", kAllEarlier}, {.documents_attend = true})),
+          right("leak-convolution-reset", "Convolution that stops at boundaries",
+                on_mixer(Mixer::Layer::convolution, true, kNone)),
+          right("leak-recurrence-reset", "Recurrence reset at boundaries",
+                on_mixer(Mixer::Layer::recurrence, true, kNone)),
 
-     wrong("no-boundaries", "Packed with no boundaries", {},
-           on_probe(no_boundaries, {"no-boundaries", kAllEarlier, 12})),
-     wrong("all-ones-mask", "Restarting ids under an all-ones mask", {17},
-           on_probe(positions_under_ones, {"mask-overrides-positions", kAllEarlier, 12})),
-     wrong("numbered-mask", "Document numbers kept as the mask", {18},
-           on_probe(document_numbers_as_mask, {"mask-overrides-positions", kAllEarlier, 12})),
-     wrong("mask-off-by-one", "Block mask off by one", {},
-           on_probe(block_mask_off_by_one, {"boundary-off-by-one", kNeighbours, 1})),
-     wrong("convolution", "Convolution that ignores boundaries", {19},
-           on_mixer(Mixer::Layer::convolution, false,
-                    {"short-reach", kNeighbours, Mixer::kTaps - 1})),
-     wrong("recurrence", "Recurrence that ignores boundaries", {19},
-           on_mixer(Mixer::Layer::recurrence, false, {"whole-pack-reach", kAllEarlier, 12})),
-     // Two layers, each of which looks two tokens back.
-     wrong("window", "Window built from flat offsets", {20},
-           on_probe(window_from_flat_offsets, {"window-crosses-documents", kNeighbours, 4})),
-     wrong("non-causal", "Mask that is not causal", {21},
-           on_probe(non_causal, {"non-causal", Cells{}})),
-     wrong("attended-padding", "Left padding left visible", {22},
-           on_probe(padding_sought_on_the_right, {"attended-padding", Cells{}}))});
+          wrong("leak-no-boundaries", "Packed with no boundaries",
+                on_probe(no_boundaries, {"no-boundaries", kAllEarlier, 12})),
+          wrong("leak-all-ones-mask", "Restarting ids under an all-ones mask",
+                on_probe(positions_under_ones, {"mask-overrides-positions", kAllEarlier, 12})),
+          wrong("leak-numbered-mask", "Document numbers kept as the mask",
+                on_probe(document_numbers_as_mask, {"mask-overrides-positions", kAllEarlier, 12})),
+          wrong("leak-mask-off-by-one", "Block mask off by one",
+                on_probe(block_mask_off_by_one, {"boundary-off-by-one", kNeighbours, 1})),
+          wrong("leak-convolution", "Convolution that ignores boundaries",
+                on_mixer(Mixer::Layer::convolution, false,
+                         {"short-reach", kNeighbours, Mixer::kTaps - 1})),
+          wrong("leak-recurrence", "Recurrence that ignores boundaries",
+                on_mixer(Mixer::Layer::recurrence, false, {"whole-pack-reach", kAllEarlier, 12})),
+          // Two layers, each of which looks two tokens back.
+          wrong("leak-window", "Window built from flat offsets",
+                on_probe(window_from_flat_offsets, {"window-crosses-documents", kNeighbours, 4})),
+          wrong("leak-non-causal", "Mask that is not causal",
+                on_probe(non_causal, {"non-causal", Cells{}})),
+          wrong("leak-attended-padding", "Left padding left visible",
+                on_probe(padding_sought_on_the_right, {"attended-padding", Cells{}}))});
 
 }  // namespace
 }  // namespace xray::scenarios

@@ -11,7 +11,7 @@ using detail::Expectation;
 using detail::Panel;
 using intended::trl_grpo;
 
-/// Of the default batch: two groups of four.
+/// The sizes of the default batch, which has two groups of four completions.
 constexpr double kRows = 8;
 constexpr double kTokens = 41;
 const std::vector<double> kLengths{3, 7, 2, 5, 12, 4, 6, 2};
@@ -84,18 +84,16 @@ std::vector<Scenario> references() {
                                    .scale_rewards = scaled ? "group" : "none",
                                    .max_completion_length = kMaxLength};
     for (const bool off : {false, true}) {
-      all.push_back({(scaled ? type : "dr-grpo") + (off ? "-off-policy" : "-on-policy"),
-                     "reference",
-                     type + (off ? " with ratios on both sides of the clip range" : " on policy"),
-                     {},
-                     [=, loop = Loop{reduce, scaled}] { return passes(loop, config, off); }});
+      all.push_back(
+          right((scaled ? type : "dr-grpo") + (off ? "-off-policy" : "-on-policy"),
+                type + (off ? " with ratios on both sides of the clip range" : " on policy"),
+                [=, loop = Loop{reduce, scaled}] { return passes(loop, config, off); }));
     }
   }
-  all.push_back({"gspo", "reference", "GSPO: one ratio and one clip for each completion", {}, [] {
-                   return passes({.reduce = grpo, .by_sequence = true},
-                                 {.loss_type = "grpo", .importance_sampling_level = "sequence"},
-                                 true);
-                 }});
+  all.push_back(right("gspo", "GSPO: one ratio and one clip for each completion", [] {
+    return passes({.reduce = grpo, .by_sequence = true},
+                  {.loss_type = "grpo", .importance_sampling_level = "sequence"}, true);
+  }));
   return all;
 }
 
@@ -137,31 +135,17 @@ Panel padding_scored() {
                [](size_t) { return 1; });
 }
 
-const Register right(61, references());
-const Register wrong(
-    62,
-    {{"dapo-generation-tokens",
-      "emulation",
-      "dapo divided by a generation batch of two updates",
-      {30},
-      generation_tokens},
-     {"dapo-sample-share",
-      "emulation",
-      "Micro-batch token means joined by their share of rows",
-      {31},
-      sample_share},
-     {"gspo-by-token",
-      "emulation",
-      "GSPO's sequence losses summed as a token mean",
-      {32},
-      gspo_by_token},
-     {"dapo-as-bnpo", "emulation", "dapo normalised in each micro-batch", {}, bnpo_for_dapo},
-     {"dr-grpo-scaled",
-      "emulation",
-      "Dr. GRPO that still divides by the group's deviation",
-      {},
-      dr_grpo_scaled},
-     {"dapo-padding-scored", "emulation", "dapo without the mask after EOS", {}, padding_scored}});
+const Register right_registered(61, references());
+const Register wrong_registered(
+    62, {wrong("dapo-generation-tokens", "dapo divided by a generation batch of two updates",
+               generation_tokens),
+         wrong("dapo-sample-share", "Micro-batch token means joined by their share of rows",
+               sample_share),
+         wrong("gspo-by-token", "GSPO's sequence losses summed as a token mean", gspo_by_token),
+         wrong("dapo-as-bnpo", "dapo normalised in each micro-batch", bnpo_for_dapo),
+         wrong("dr-grpo-scaled", "Dr. GRPO that still divides by the group's deviation",
+               dr_grpo_scaled),
+         wrong("dapo-padding-scored", "dapo without the mask after EOS", padding_scored)});
 
 }  // namespace
 }  // namespace xray::scenarios

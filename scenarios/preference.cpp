@@ -51,20 +51,16 @@ detail::Panel passes(const SampleStep& step, const std::string& loss_type) {
 }
 
 const Register registered(
-    60,
-    {{"dpo-sigmoid",
-      "reference",
-      "DPO over two uneven micro-batches",
-      {},
-      [] { return passes(dpo, "sigmoid"); }},
-     {"dpo-ipo", "reference", "IPO on per-token margins", {}, [] { return passes(ipo, "ipo"); }},
-     {"dpo-not-divided", "emulation", "DPO means added up over 4 micro-batches", {29}, [] {
-        const auto [report, meant] =
-            measure_samples(dpo_not_divided, preference_pairs({.beta = kBeta}));
-        return detail::weight_panel(
-            report, meant,
-            detail::Expectation{"accumulation-factor", detail::times(meant.weights, 4)});
-      }}});
+    60, {right("dpo-sigmoid", "DPO over two uneven micro-batches",
+               [] { return passes(dpo, "sigmoid"); }),
+         right("dpo-ipo", "IPO on per-token margins", [] { return passes(ipo, "ipo"); }),
+         wrong("dpo-not-divided", "DPO means added up over 4 micro-batches", [] {
+           const auto [report, meant] =
+               measure_samples(dpo_not_divided, preference_pairs({.beta = kBeta}));
+           return detail::weight_panel(
+               report, meant,
+               detail::Expectation{"accumulation-factor", detail::times(meant.weights, 4)});
+         })});
 
 }  // namespace
 }  // namespace xray::scenarios

@@ -82,30 +82,31 @@ void added_eos(Probe& model, const Sequences& sequences) {
   model.loss(batch.ids, batch.labels, {.attention_mask = batch.mask}).backward();
 }
 
-Scenario right(const char* id, const char* title, const Step& step, const Options& options = {},
-               const Lengths& lengths = kLengths) {
-  return {id, "reference", title, {}, against_token_mean(step, {}, options, lengths)};
+Scenario token_mean(const char* id, const char* title, const Step& step,
+                    const Options& options = {}, const Lengths& lengths = kLengths) {
+  return right(id, title, against_token_mean(step, {}, options, lengths));
 }
 
 const Register registered(
     10,
-    {right("one-batch", "One batch and the model's own loss", one_batch),
-     right("accumulation", "4 micro-batches, each divided by the whole count", accumulation),
-     right("shuffled", "Accumulation over shuffled sequences", shuffled),
-     right("clipped-update", "Accumulation, clipping and an optimizer step", clipped_update),
-     right("right-padding", "Padding on the right, masked by position", right_padding),
-     right("left-padding", "Padding on the left, with first labels masked", left_padding),
-     right("packed", "One packed row, with no target across a boundary", packed),
-     right("masked-prompts", "Completions only", masked_prompts, {.prompts = kPrompts}),
-     right("chunked-loss", "The head and the loss, 16 positions at a time", chunked_loss),
-     right("bfloat16", "Accumulation in bfloat16", accumulation, {.dtype = torch::kBFloat16}),
-     right("autocast", "Accumulation under autocast", accumulation, {.autocast = torch::kBFloat16}),
-     right("declared-smoothing", "Label smoothing 0.1, declared", smoothing,
-           {.label_smoothing = 0.1}),
-     right("added-eos", "An added EOS that also pads, masked by position", added_eos,
-           {.adds_eos = true}),
-     right("long-sequences", "Accumulation over 1,000 tokens with reused ids", accumulation, {},
-           {40, 310, 25, 180, 95, 12, 270, 68})});
+    {token_mean("one-batch", "One batch and the model's own loss", one_batch),
+     token_mean("accumulation", "4 micro-batches, each divided by the whole count", accumulation),
+     token_mean("shuffled", "Accumulation over shuffled sequences", shuffled),
+     token_mean("clipped-update", "Accumulation, clipping and an optimizer step", clipped_update),
+     token_mean("right-padding", "Padding on the right, masked by position", right_padding),
+     token_mean("left-padding", "Padding on the left, with first labels masked", left_padding),
+     token_mean("packed", "One packed row, with no target across a boundary", packed),
+     token_mean("masked-prompts", "Completions only", masked_prompts, {.prompts = kPrompts}),
+     token_mean("chunked-loss", "The head and the loss, 16 positions at a time", chunked_loss),
+     token_mean("bfloat16", "Accumulation in bfloat16", accumulation, {.dtype = torch::kBFloat16}),
+     token_mean("autocast", "Accumulation under autocast", accumulation,
+                {.autocast = torch::kBFloat16}),
+     token_mean("declared-smoothing", "Label smoothing 0.1, declared", smoothing,
+                {.label_smoothing = 0.1}),
+     token_mean("added-eos", "An added EOS that also pads, masked by position", added_eos,
+                {.adds_eos = true}),
+     token_mean("long-sequences", "Accumulation over 1,000 tokens with reused ids", accumulation,
+                {}, {40, 310, 25, 180, 95, 12, 270, 68})});
 
 }  // namespace
 }  // namespace xray::scenarios

@@ -14,6 +14,14 @@ std::multimap<int, std::vector<Scenario>>& groups() {
 
 }  // namespace
 
+Scenario right(std::string id, std::string title, std::function<detail::Panel()> measure) {
+  return {std::move(id), detail::PanelKind::reference, std::move(title), std::move(measure)};
+}
+
+Scenario wrong(std::string id, std::string title, std::function<detail::Panel()> measure) {
+  return {std::move(id), detail::PanelKind::emulation, std::move(title), std::move(measure)};
+}
+
 Register::Register(int place, std::vector<Scenario> scenarios) {
   groups().emplace(place, std::move(scenarios));
 }
@@ -37,7 +45,6 @@ detail::Panel run(const Scenario& scenario) {
   panel.id = scenario.id;
   panel.kind = scenario.kind;
   panel.title = scenario.title;
-  panel.faults = scenario.faults;
   return panel;
 }
 

@@ -12,13 +12,16 @@ namespace xray::scenarios {
 
 struct Scenario {
   std::string id;
-  /// "reference" (a right loop of ours) or "emulation" (our imitation of a reported fault).
-  std::string kind;
+  detail::PanelKind kind;
   std::string title;
-  /// The rows of docs/faults.md that it reproduces.
-  std::vector<int> faults;
   std::function<detail::Panel()> measure;
 };
+
+/// A right loop of ours.
+Scenario right(std::string id, std::string title, std::function<detail::Panel()> measure);
+
+/// Our imitation of a fault.
+Scenario wrong(std::string id, std::string title, std::function<detail::Panel()> measure);
 
 /// Adds scenarios when the program starts. Groups are listed in the order of `place`.
 struct Register {

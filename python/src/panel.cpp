@@ -3,7 +3,6 @@
 #include <nanobind/stl/filesystem.h>
 
 #include "python/src/binder.hpp"
-#include "xray/panels/exit_status.hpp"
 #include "xray/support/files.hpp"
 #include "xray/verdict/message.hpp"
 #include "xray/verdict/objectives.hpp"
@@ -14,6 +13,18 @@ namespace {
 using namespace detail;
 
 const Binder binder(30, [](nb::module_& module) {
+  using namespace nb::literals;
+  nb::enum_<Section>(module, "Section")
+      .value("WEIGHTS", Section::weights)
+      .value("LEAKS", Section::leaks);
+  nb::enum_<PanelKind>(module, "PanelKind")
+      .value("REAL", PanelKind::real)
+      .value("USER", PanelKind::user);
+  nb::enum_<PanelVerdict>(module, "PanelVerdict")
+      .value("PASS", PanelVerdict::pass)
+      .value("FAIL", PanelVerdict::fail)
+      .value("NO_READING", PanelVerdict::no_reading)
+      .value("SKIPPED", PanelVerdict::skipped);
   nb::class_<Panel>(module, "Panel")
       .def(nb::init<>())
       .def_rw("section", &Panel::section)
@@ -21,34 +32,31 @@ const Binder binder(30, [](nb::module_& module) {
       .def_rw("kind", &Panel::kind)
       .def_rw("title", &Panel::title)
       .def_rw("verdict", &Panel::verdict)
-      .def_rw("causes", &Panel::causes, nb::rv_policy::copy)
+      .def_ro("causes", &Panel::causes, nb::rv_policy::copy)
       .def_rw("summary", &Panel::summary)
       .def_rw("surprise", &Panel::surprise)
-      .def_rw("versions", &Panel::versions)
-      .def_rw("members", &Panel::members)
-      .def_rw("faults", &Panel::faults);
+      .def_rw("versions", &Panel::versions);
   nb::class_<Expectation>(module, "Expectation")
-      .def(nb::init<std::string, std::optional<Weights>>(), nb::arg("cause") = "",
-           nb::arg("weights") = nb::none());
+      .def(nb::init<std::string, std::optional<Weights>>(), "cause"_a = "",
+           "weights"_a = nb::none());
   module.def("weight_panel",
              nb::overload_cast<const Report&, const Objective&, const std::optional<Expectation>&,
                                std::optional<double>>(&weight_panel),
-             nb::arg("report"), nb::arg("intended"), nb::arg("expected") = nb::none(),
-             nb::arg("tolerance") = nb::none());
+             "report"_a, "intended"_a, "expected"_a = nb::none(), "tolerance"_a = nb::none());
   module.def("weight_panel",
-             nb::overload_cast<const Report&, const Objective&, const Verdict&>(&weight_panel));
-  module.def("rescaling_objective", &rescaling_objective);
+             nb::overload_cast<const Report&, const Objective&, const Verdict&>(&weight_panel),
+             "report"_a, "intended"_a, "verdict"_a);
+  module.def("rescaling_objective", &rescaling_objective, "report"_a);
+  module.def("token_mean_objective", &token_mean_objective, "report"_a);
+  module.def("sequence_mean_objective", &sequence_mean_objective, "report"_a);
+  module.def("export_json", &export_json, "panels"_a, "versions"_a);
+  module.def("panel_table", &panel_table, "panels"_a, "colour"_a);
+  module.def("cause_lines", &cause_lines, "causes"_a);
+  module.def("exit_status", &exit_status, "panels"_a);
   module.def("keeps_panels", &keeps_panels);
-  module.def("token_mean_objective", &token_mean_objective);
-  module.def("sequence_mean_objective", &sequence_mean_objective);
-  module.def("export_json", &export_json);
-  module.def("panels_from_json", &panels_from_json);
-  module.def("panel_table", &panel_table);
-  module.def("cause_lines", &cause_lines);
-  module.def("exit_status", &exit_status);
-  module.def("keep_panel", &keep_panel);
-  module.def("write_file", &write_file);
-  module.def("require_writable", &require_writable);
+  module.def("keep_panel", &keep_panel, "panel"_a);
+  module.def("write_file", &write_file, "path"_a, "content"_a);
+  module.def("require_writable", &require_writable, "path"_a);
 });
 
 }  // namespace

@@ -2,7 +2,6 @@
 #include <nanobind/stl/filesystem.h>
 
 #include "python/src/binder.hpp"
-#include "xray/panels/panel.hpp"
 #include "xray/report/reading.hpp"
 #include "xray/report/reading_causes.hpp"
 #include "xray/support/require.hpp"
@@ -13,16 +12,13 @@ namespace {
 using namespace detail;
 
 void bind_reading(nb::module_& module) {
-  nb::class_<Cause>(module, "Cause")
-      .def(nb::init<std::string, std::string, std::string>())
+  nb::class_<Cause>(module, "Cause", "Why a check failed or had no reading.")
+      .def(nb::init<std::string, std::string, std::string>(), nb::arg("id"), nb::arg("text"),
+           nb::arg("fix"))
       .def_ro("id", &Cause::id)
       .def_ro("text", &Cause::text)
       .def_ro("fix", &Cause::fix)
       .def("__repr__", [](const Cause& cause) { return text("<Cause ", cause.id, ">"); });
-  nb::class_<Rival>(module, "Rival")
-      .def(nb::init<Cause, Weights>())
-      .def_ro("cause", &Rival::cause)
-      .def_ro("weights", &Rival::weights);
   nb::class_<Reading>(module, "Reading")
       .def(nb::init<const Reading&>())
       .def_ro("targets", &Reading::targets)
@@ -32,7 +28,6 @@ void bind_reading(nb::module_& module) {
       .def_ro("tolerance", &Reading::tolerance)
       .def_ro("no_reading", &Reading::no_reading)
       .def_rw("findings", &Reading::findings)
-      .def_rw("rivals", &Reading::rivals)
       .def_rw("objective", &Reading::objective, nb::rv_policy::copy)
       .def_rw("shape_only", &Reading::shape_only)
       .def_rw("split", &Reading::split)
@@ -44,10 +39,8 @@ void bind_reading(nb::module_& module) {
   module.def("as_one_update", &as_one_update);
   module.def("make_report", &make_report);
 
-  module.def("no_gradient", &reading_cause::no_gradient);
   module.def("weights_changed", &reading_cause::weights_changed);
   module.def("frozen_embedding", &reading_cause::frozen_embedding);
-  module.def("several_updates", &reading_cause::several_updates);
   module.def("gradient_never_applied", &reading_cause::gradient_never_applied);
 }
 
@@ -95,12 +88,11 @@ void bind_verdict(nb::module_& module) {
       .def(nb::init<Weights>())
       .def(nb::init<Weights, std::string>())
       .def_ro("weights", &Objective::weights)
-      .def_ro("description", &Objective::description)
-      .def_rw("rivals", &Objective::rivals);
-  nb::class_<Verdict>(module, "Verdict")
+      .def_ro("description", &Objective::description);
+  nb::class_<Verdict>(module, "Verdict", "The result of a check. It is true only for a pass.")
       .def_prop_ro("passed", &Verdict::passed)
       .def("__bool__", &Verdict::passed)
-      .def_prop_ro("outcome", [](const Verdict& verdict) { return outcome_name(verdict.outcome); })
+      .def_ro("outcome", &Verdict::outcome)
       .def_ro("causes", &Verdict::causes, nb::rv_policy::copy)
       .def_ro("blind_spots", &Verdict::blind_spots)
       .def_ro("max_deviation", &Verdict::max_deviation)

@@ -1,7 +1,7 @@
 """A unit test for language-model training steps: what weight did each token get?"""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from token_xray import _core
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from token_xray._api.updates import measure_ddp_update as measure_ddp_update
     from token_xray._api.updates import measure_epoch as measure_epoch
     from token_xray._api.updates import measure_update as measure_update
+    from token_xray._core import Cause as Cause
+    from token_xray._core import Verdict as Verdict
     from token_xray._objectives.sample_batches import completions as completions
     from token_xray._objectives.sample_batches import preference_pairs as preference_pairs
     from token_xray._objectives.sample_batches import rollout_groups as rollout_groups
@@ -32,13 +34,15 @@ if TYPE_CHECKING:
     from token_xray._results.report import Report as Report
 
 # Each name's module is imported on first use, so that the closed forms need no torch.
-_HOMES = {
+_MODULES = {
+    "Cause": "_core",
     "Epoch": "_api.updates",
     "LeakReport": "_results.leak_report",
     "OomReport": "_api.oom",
     "RankFailure": "_ranks.rank_states",
     "Report": "_results.report",
     "Update": "_api.updates",
+    "Verdict": "_core",
     "assert_survives_oom": "_api.oom",
     "completions": "_objectives.sample_batches",
     "intended": "intended",
@@ -56,14 +60,14 @@ _HOMES = {
     "xray_trainer": "_api.trainer",
     "xray_updates": "_api.measure",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
         raise AttributeError(f"module 'token_xray' has no attribute {name!r}")
     try:
-        module = import_module(f"token_xray.{_HOMES[name]}")
+        module = import_module(f"token_xray.{_MODULES[name]}")
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "transformers"):
             raise
@@ -72,7 +76,7 @@ def __getattr__(name: str) -> Any:
             "Install the versions that you train with.",
             name=error.name,
         ) from error
-    return module if _HOMES[name] == name else getattr(module, name)
+    return module if _MODULES[name] == name else getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,32 +1,43 @@
-"""Released Python names keep working, and nothing becomes public by accident."""
+"""The manual shows every public Python name. Any other name must start with an underscore."""
 
 import inspect
-import json
+import re
 from pathlib import Path
 
 import token_xray
 
-RELEASED = Path(__file__).parents[1] / "data" / "python_surface.json"
+ROOT = Path(__file__).parents[2]
 
 
-def described(member):
-    """Its parameters without their annotations, or None for what is not a function."""
-    if not (inspect.isfunction(member) or inspect.ismethod(member)):
-        return None
-    parameters = inspect.signature(member).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
-
-
-def surface(owner=token_xray, prefix=""):
-    names = owner.__all__ if inspect.ismodule(owner) else dir(owner)
-    for name in names:
+def public_names(owner, prefix=""):
+    """The dotted names of a module or class, with the attributes that its constructor sets."""
+    names = set(owner.__all__ if inspect.ismodule(owner) else dir(owner))
+    if inspect.isclass(owner) and inspect.isfunction(owner.__init__):
+        names.update(re.findall(r"self\.(\w+)(?::[^=\n]+)? = ", inspect.getsource(owner.__init__)))
+    for name in sorted(names):
         if name.startswith("_") or hasattr(Exception, name):
             continue
-        member = getattr(owner, name)
-        yield prefix + name, described(member)
+        yield prefix + name
+        member = getattr(owner, name, None)
         if inspect.ismodule(member) or inspect.isclass(member):
-            yield from surface(member, f"{prefix}{name}.")
+            yield from public_names(member, f"{prefix}{name}.")
 
 
-def test_the_public_names_and_parameters_are_the_released_ones():
-    assert dict(surface()) == json.loads(RELEASED.read_text())
+def not_shown(names, manual):
+    """A name is shown if it stands in code: between backticks, or in a fenced block."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+    words = set(re.findall(r"\w+", code))
+    return [name for name in names if name.rpartition(".")[2] not in words]
+
+
+def test_the_manual_shows_every_public_name():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    names = list(public_names(token_xray))
+    assert {"Verdict.outcome", "Update.applied", "intended.token_mean"} <= set(names)
+    assert not_shown(names, "\n".join(page.read_text() for page in pages)) == []
+
+
+def test_a_name_in_prose_or_inside_another_is_not_shown():
+    manual = "The table and `to_json()`.\n```python\nreport.save(path)\n```\n"
+    names = ["Report.table", "Report.json", "Report.to_json", "Report.save"]
+    assert not_shown(names, manual) == ["Report.table", "Report.json"]

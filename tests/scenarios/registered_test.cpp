@@ -14,8 +14,9 @@ TEST(Scenarios, EachReadsAsExpected) {
     const detail::Panel panel = run(scenario);
     EXPECT_EQ(panel.surprise, "") << scenario.id;
     EXPECT_TRUE(ids.insert(scenario.id).second) << scenario.id << " is registered twice";
-    EXPECT_THAT(scenario.kind, testing::AnyOf("reference", "emulation")) << scenario.id;
-    if (!scenario.faults.empty()) EXPECT_EQ(panel.verdict, "fail") << scenario.id;
+    if (scenario.kind == detail::PanelKind::reference) {
+      EXPECT_EQ(panel.verdict, detail::PanelVerdict::pass) << scenario.id;
+    }
   }
 }
 

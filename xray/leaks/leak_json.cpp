@@ -18,7 +18,7 @@ using nlohmann::json;
 
 constexpr int kLeakVersion = 1;
 
-/// Most sizes are exactly zero, which is shortest as an integer.
+/// Most entries are exactly zero. Writing those as 0 and not 0.0 keeps the file small.
 json sizes_json(const std::vector<double>& sizes) {
   json out = json::array();
   for (const double size : sizes) out.push_back(size == 0 ? json(0) : json(size));
@@ -50,34 +50,34 @@ json members_of(const LeakReport& report) {
   return out;
 }
 
-void require_sound(bool holds, std::string_view member, std::string_view rule) {
+void require_member(bool holds, std::string_view member, std::string_view rule) {
   require(holds, "the leak report is damaged: \"", member, "\" must ", rule, ".");
 }
 
 int integer_from(const json& value, std::string_view member, int64_t low, int64_t high) {
-  require_sound(value.is_number_integer() && value >= low && value <= high, member,
-                text("hold whole numbers from ", low, " to ", high));
+  require_member(value.is_number_integer() && value >= low && value <= high, member,
+                 text("hold whole numbers from ", low, " to ", high));
   return value.get<int>();
 }
 
 std::vector<int> integers_from(const json& values, std::string_view member, int64_t low,
                                int64_t high) {
-  require_sound(values.is_array(), member, "be a list");
+  require_member(values.is_array(), member, "be a list");
   std::vector<int> out;
   for (const json& value : values) out.push_back(integer_from(value, member, low, high));
   return out;
 }
 
 std::vector<double> sizes_from(const json& values, std::string_view member, size_t count) {
-  require_sound(values.is_array() && values.size() == count, member, "match the lengths");
+  require_member(values.is_array() && values.size() == count, member, "match the lengths");
   auto sizes = values.get<std::vector<double>>();
-  require_sound(std::ranges::all_of(sizes, [](double x) { return x >= 0 && std::isfinite(x); }),
-                member, "hold finite sizes of 0 or more");
+  require_member(std::ranges::all_of(sizes, [](double x) { return x >= 0 && std::isfinite(x); }),
+                 member, "hold finite sizes of 0 or more");
   return sizes;
 }
 
 Matrix matrix_from(const json& rows, std::string_view member, size_t count) {
-  require_sound(rows.is_array() && rows.size() == count, member, "match the lengths");
+  require_member(rows.is_array() && rows.size() == count, member, "match the lengths");
   Matrix matrix;
   for (const json& row : rows) matrix.push_back(sizes_from(row, member, count));
   return matrix;
@@ -86,7 +86,7 @@ Matrix matrix_from(const json& rows, std::string_view member, size_t count) {
 LeakReading reading_from(const json& saved) {
   std::vector<int> lengths = integers_from(saved.at("lengths"), "lengths", 1, kMaxTokens);
   const int count = static_cast<int>(lengths.size());
-  require_sound(count >= 1 && count <= kMaxLeakSequences, "lengths", "list 1 to 4,096 sequences");
+  require_member(count >= 1 && count <= kMaxLeakSequences, "lengths", "list 1 to 4,096 sequences");
   auto causes = saved.at("causes").get<std::vector<Cause>>();
 
   LeakReading reading;
@@ -99,7 +99,7 @@ LeakReading reading_from(const json& saved) {
       std::ranges::sort(
           reading.declared.emplace_back(integers_from(row, "declared", 0, count - 1)));
     }
-    require_sound(std::ssize(reading.declared) == count, "declared", "match the lengths");
+    require_member(std::ssize(reading.declared) == count, "declared", "match the lengths");
     reading.future = sizes_from(saved.at("future"), "future", count);
     reading.padding = sizes_from(saved.at("padding"), "padding", count);
     size_t tokens = 0;
@@ -119,11 +119,7 @@ LeakReading reading_from(const json& saved) {
 
 std::string surprise_in(const LeakReport& report, const Verdict& verdict,
                         const LeakExpectation& expected) {
-  const std::string cause = verdict.causes.empty() ? "" : verdict.causes.front().id;
-  const auto named = [](const std::string& id) { return id.empty() ? "a pass" : id; };
-  if (cause != expected.cause) {
-    return text("expected ", named(expected.cause), ", but got ", named(cause));
-  }
+  if (auto other = unexpected_cause(verdict.causes, expected.cause); !other.empty()) return other;
   if (expected.reach && *expected.reach != report.reach()) {
     return text("expected a reach of ", *expected.reach, " tokens, but got ", report.reach());
   }
@@ -142,15 +138,13 @@ std::string surprise_in(const LeakReport& report, const Verdict& verdict,
 
 Panel leak_panel(const LeakReport& report, const std::optional<LeakExpectation>& expected) {
   const Verdict verdict = check_no_leak(report);
-  Panel panel;
-  panel.section = "leak";
-  panel.verdict = outcome_name(verdict.outcome);
-  panel.causes = verdict.causes;
-  panel.versions = report.reading().versions;
-  panel.summary = leak_summary(report);
-  if (expected) panel.surprise = surprise_in(report, verdict, *expected);
-  panel.members = dump(members_of(report));
-  return panel;
+  return {.section = Section::leaks,
+          .verdict = panel_verdict(verdict.outcome),
+          .causes = verdict.causes,
+          .summary = leak_summary(report),
+          .surprise = expected ? surprise_in(report, verdict, *expected) : "",
+          .versions = report.reading().versions,
+          .members = std::make_shared<const json>(members_of(report))};
 }
 
 std::string keep_leaks(const LeakReport& report, const std::string& title) {
@@ -179,8 +173,8 @@ LeakReport LeakReport::from_json(std::string_view json) {
     detail::require_version(saved, "leak report", detail::kLeakVersion);
     return std::make_shared<detail::LeakReading>(detail::reading_from(saved));
   }));
-  detail::require_sound(report.reading().causes.empty() == (report.max_leak() == 0), "causes",
-                        "be empty exactly if nothing leaks");
+  detail::require_member(report.reading().causes.empty() == (report.max_leak() == 0), "causes",
+                         "be empty exactly if nothing leaks");
   return report;
 }
 

@@ -27,7 +27,7 @@ std::string headline(const OomFault& fault, Outcome outcome) {
               fault.description, ".\n");
 }
 
-/// The pass that makes this allocation.
+/// The index of the micro-batch in which this allocation is made.
 size_t pass_of(const FaultLog& log, int64_t allocation) {
   return std::ranges::upper_bound(log.passes, allocation, {}, &SweptPass::first_allocation) -
          log.passes.begin() - 1;
@@ -38,8 +38,8 @@ bool in_backward(const FaultLog& log, int64_t allocation) {
   return first > 0 && allocation >= first;
 }
 
-/// The report as if the attempts that failed had not been seen, so that a diagnosis which goes by
-/// the split is given the micro-batches that count.
+/// Removes the failed and abandoned attempts from the report's split. A diagnosis works from the
+/// split, so it must hold only the micro-batches that made the final gradient.
 Report without_failed_attempts(const Report& report, const FaultLog& clean, const FaultLog& log) {
   if (report.split().size() != 1) return report;
   size_t missing = 0;
@@ -76,7 +76,7 @@ class Sweep {
   }
 
  private:
-  /// What a run came to. A run that breaks has filled in the result.
+  /// How a run ended. After `broke`, result_ holds the finding and the sweep stops.
   enum class End { recovered, gave_up, no_fault, broke };
 
   bool run_clean(int rank) {
@@ -97,7 +97,7 @@ class Sweep {
       stop(report, verdict);
       return false;
     }
-    if (rank == 0) unseen_ = verdict.blind_spots;
+    if (rank == 0) weight_blind_spots_ = verdict.blind_spots;
     const auto sequences = static_cast<int64_t>(report.lengths().size());
     plan_.max_faults = options_.max_retries + 2 * sequences;
     plan_.max_passes = 20 * (std::ssize(clean_.passes) + sequences);
@@ -107,34 +107,35 @@ class Sweep {
   }
 
   bool fail_allocations() {
-    // By direction: whether the step ever recovered, and its first refusal to.
+    // For forward [0] and backward [1]: whether the step ever recovered from a fault there, and the
+    // first fault after which it gave up.
     std::array<bool, 2> recovers{};
-    std::array<std::optional<std::pair<OomFault, Cause>>, 2> refusal;
+    std::array<std::optional<std::pair<OomFault, Cause>>, 2> first_given_up;
     for (int64_t n = 1; n <= clean_.allocations;
          n += std::min(options_.stride, clean_.allocations)) {
       const size_t pass = pass_of(clean_, n);
       const bool backward = in_backward(clean_, n);
-      goal(Kind::allocation, n,
-           text("allocation ", n, " of ", clean_.allocations, " fails, in the ",
-                backward ? "backward" : "forward", " pass of micro-batch ", pass + 1));
+      plan_fault(Kind::allocation, n,
+                 text("allocation ", n, " of ", clean_.allocations, " fails, in the ",
+                      backward ? "backward" : "forward", " pass of micro-batch ", pass + 1));
       if (plan_.spares_smallest && plan_.is_smallest(clean_.passes[pass])) continue;
       const FaultRun run = run_(plan_);
       const End end = judge(run);
       if (end == End::broke) return false;
-      if (end == End::no_fault) ++missed_;
+      if (end == End::no_fault) ++faults_not_fired_;
       if (end == End::recovered) {
         recovers[backward] = true;
         ++recovered_in_[backward];
       }
-      if (end == End::gave_up && !refusal[backward]) {
-        refusal[backward] = {plan_.fault, oom::not_recovered(run.log, run.error)};
+      if (end == End::gave_up && !first_given_up[backward]) {
+        first_given_up[backward] = {plan_.fault, oom::not_recovered(run.log, run.error)};
       }
     }
     // Giving up at one sequence is right, but a step that always does so has no recovery to test.
     for (const int backward : {0, 1}) {
-      if (recovers[backward] || !refusal[backward]) continue;
-      plan_.fault = refusal[backward]->first;
-      stop(Outcome::fail, {refusal[backward]->second});
+      if (recovers[backward] || !first_given_up[backward]) continue;
+      plan_.fault = first_given_up[backward]->first;
+      stop(Outcome::fail, {first_given_up[backward]->second});
       return false;
     }
     return true;
@@ -143,13 +144,13 @@ class Sweep {
   bool lower_caps() {
     auto cap = static_cast<double>(clean_.peak - 1);
     for (int i = 0; options_.byte_caps && clean_.peak > 0 && i < kMaxCaps; ++i, cap *= kCapRatio) {
-      goal(Kind::byte_cap, static_cast<int64_t>(cap),
-           text("memory is capped at ", byte_text(cap), ", of the ", byte_text(clean_.peak),
-                " that the step takes"));
+      plan_fault(Kind::byte_cap, static_cast<int64_t>(cap),
+                 text("memory is capped at ", byte_text(cap), ", of the ", byte_text(clean_.peak),
+                      " that the step takes"));
       const FaultRun run = run_(plan_);
       const End end = judge(run);
       if (end == End::broke) return false;
-      if (end == End::recovered) ++caps_;
+      if (end == End::recovered) ++caps_survived_;
       const auto at_floor = [&](const SweptPass& pass) {
         return pass.failed || plan_.is_smallest(pass);
       };
@@ -159,7 +160,7 @@ class Sweep {
     return true;
   }
 
-  void goal(Kind kind, int64_t value, const std::string& what) {
+  void plan_fault(Kind kind, int64_t value, const std::string& what) {
     const int rank = plan_.fault.rank;
     plan_.fault = {kind, value, rank, world_ > 1 ? text(what, ", on rank ", rank) : what};
   }
@@ -174,11 +175,11 @@ class Sweep {
       if (!verdict.passed()) {
         const std::string plain = verdict.causes.front().id;
         verdict.causes = oom::diagnose(clean_, log, report, result_.intended->weights, verdict);
-        // A gradient that is missing only after a fault is a finding, and no lack of a reading.
+        // A gradient that is missing only after a fault is a failure, and not "no reading".
         if (verdict.causes.front().id != plain) verdict.outcome = Outcome::fail;
         return stop(report, verdict);
       }
-      std::erase_if(unseen_, [&](const std::string& spot) {
+      std::erase_if(weight_blind_spots_, [&](const std::string& spot) {
         return std::ranges::count(verdict.blind_spots, spot) == 0;
       });
     }
@@ -220,16 +221,17 @@ class Sweep {
     spots = {"faults outside forward and backward, such as in the optimizer"};
     if (options_.stride > 1)
       spots.push_back(text("all but one in ", options_.stride, " allocations"));
-    if (missed_ > 0) spots.push_back(text(missed_, " allocations that later runs did not make"));
+    if (faults_not_fired_ > 0)
+      spots.push_back(text(faults_not_fired_, " allocations that later runs did not make"));
     if (recovered_in_[1] == 0) spots.emplace_back("a single fault in a backward pass");
-    if (caps_ == 0) spots.emplace_back("recovery from a shortage that lasts");
+    if (caps_survived_ == 0) spots.emplace_back("recovery from a shortage that lasts");
     if (world_ > 1) spots.emplace_back("faults in a micro-batch that cannot be made smaller");
-    spots.insert(spots.end(), unseen_.begin(), unseen_.end());
+    spots.insert(spots.end(), weight_blind_spots_.begin(), weight_blind_spots_.end());
 
     result_.outcome = Outcome::pass;
     result_.message =
         text("The weights were as intended after ", recovered_in_[0], " faults in forward passes, ",
-             recovered_in_[1], " in backward passes and ", caps_, " byte caps.");
+             recovered_in_[1], " in backward passes and ", caps_survived_, " byte caps.");
     if (result_.gave_up > 0) {
       result_.message +=
           text("\nRuns that gave up, with an error, at a single sequence: ", result_.gave_up, ".");
@@ -245,11 +247,12 @@ class Sweep {
   FaultLog clean_;
   FaultPlan plan_;
   OomReport result_;
-  /// The faults in the weights that no run so far could have shown.
-  std::vector<std::string> unseen_;
+  /// The blind spots that the verdicts of all runs so far have in common.
+  std::vector<std::string> weight_blind_spots_;
+  /// The faults survived in forward [0] and backward [1] passes.
   std::array<int, 2> recovered_in_{};
-  int caps_ = 0;
-  int missed_ = 0;
+  int caps_survived_ = 0;
+  int faults_not_fired_ = 0;
 };
 
 }  // namespace
@@ -277,7 +280,7 @@ OomReport broken_sweep(const OomFault& fault, std::vector<Cause> causes,
 
 Panel oom_panel(const OomReport& sweep, const std::optional<Expectation>& expected) {
   Panel panel = sweep.report ? weight_panel(*sweep.report, *sweep.intended) : Panel{};
-  panel.verdict = outcome_name(sweep.outcome);
+  panel.verdict = panel_verdict(sweep.outcome);
   panel.causes = sweep.causes;
   const OomFault broke = sweep.first_break.value_or(OomFault{});
   if (sweep.passed()) panel.summary = text("survives ", sweep.recovered, " faults");
@@ -285,12 +288,9 @@ Panel oom_panel(const OomReport& sweep, const std::optional<Expectation>& expect
   if (broke.kind == Kind::byte_cap) panel.summary = "breaks under " + byte_text(broke.value);
   if (!expected) return panel;
 
-  const std::string cause = sweep.causes.empty() ? "" : sweep.causes.front().id;
-  const auto named = [](const std::string& id) { return id.empty() ? "a pass" : id; };
-  if (cause != expected->cause) {
-    panel.surprise = text("expected ", named(expected->cause), ", but got ", named(cause));
-  } else if (expected->weights &&
-             !(sweep.report && check_weights(*sweep.report, *expected->weights).passed())) {
+  panel.surprise = unexpected_cause(sweep.causes, expected->cause);
+  if (panel.surprise.empty() && expected->weights &&
+      !(sweep.report && check_weights(*sweep.report, *expected->weights).passed())) {
     panel.surprise = "the weights do not match the closed form of the fault";
   }
   return panel;
@@ -299,7 +299,6 @@ Panel oom_panel(const OomReport& sweep, const std::optional<Expectation>& expect
 std::string keep_sweep(const OomReport& sweep, const std::string& title) {
   if (!keeps_panels()) return "";
   Panel panel = oom_panel(sweep);
-  panel.kind = "user";
   panel.title = title;
   return keep_panel(std::move(panel));
 }

@@ -11,25 +11,27 @@ namespace {
 using Line = std::array<std::string, 5>;
 constexpr size_t kVerdictColumn = 2;
 
-/// In characters, not in bytes.
+/// The number of UTF-8 characters.
 size_t width_of(const std::string& cell) {
   return std::ranges::count_if(cell, [](char c) { return (c & 0xC0) != 0x80; });
 }
 
 Line line_of(const Panel& panel) {
-  if (panel.verdict == "skipped") return {panel.id, panel.kind, panel.verdict, "", panel.summary};
+  const std::string kind(name_of(panel.kind));
+  const std::string verdict(name_of(panel.verdict));
+  if (panel.verdict == PanelVerdict::skipped) return {panel.id, kind, verdict, "", panel.summary};
   std::string causes;
   for (const Cause& cause : panel.causes) causes += (causes.empty() ? "" : ", ") + cause.id;
-  return {panel.id, panel.kind, panel.verdict, panel.summary, causes};
+  return {panel.id, kind, verdict, panel.summary, causes};
 }
 
 std::string closing_count(const std::vector<Panel>& panels) {
   int passed = 0, caught = 0, skipped = 0, surprises = 0;
   for (const Panel& panel : panels) {
-    ++(!panel.surprise.empty()      ? surprises
-       : panel.verdict == "skipped" ? skipped
-       : panel.verdict == "pass"    ? passed
-                                    : caught);
+    ++(!panel.surprise.empty()                  ? surprises
+       : panel.verdict == PanelVerdict::skipped ? skipped
+       : panel.verdict == PanelVerdict::pass    ? passed
+                                                : caught);
   }
   return text(counted(panels.size(), "scenario"), ": ", passed, " passed and ", caught,
               " were caught, as expected", skipped > 0 ? text("; ", skipped, " skipped") : "",
@@ -43,7 +45,8 @@ std::string panel_table(const std::vector<Panel>& panels, bool colour) {
     return colour ? text("\033[", code, "m", words, "\033[0m") : words;
   };
   std::string table;
-  for (const auto& [section, heading] : {std::pair("aggregation", "weights"), {"leak", "leaks"}}) {
+  for (const auto& [section, heading] :
+       {std::pair(Section::weights, "weights"), {Section::leaks, "leaks"}}) {
     std::vector<const Panel*> shown;
     std::vector<Line> lines{{heading, "kind", "verdict", "measured", "cause"}};
     for (const Panel& panel : panels) {
@@ -72,6 +75,16 @@ std::string panel_table(const std::vector<Panel>& panels, bool colour) {
     table += "\n";
   }
   return table + closing_count(panels);
+}
+
+int exit_status(const std::vector<Panel>& panels) {
+  bool ran = false, unread = false;
+  for (const Panel& panel : panels) {
+    if (!panel.surprise.empty() && panel.verdict != PanelVerdict::no_reading) return 1;
+    unread |= !panel.surprise.empty();
+    ran |= panel.verdict != PanelVerdict::skipped;
+  }
+  return ran && !unread ? 0 : 2;
 }
 
 }  // namespace xray::detail

@@ -34,13 +34,15 @@ std::vector<std::vector<Run>> misweighted(const Reading& reading, const Weights&
 
 }  // namespace
 
+std::string unexpected_cause(const std::vector<Cause>& causes, const std::string& expected) {
+  if (expected == (causes.empty() ? "" : causes[0].id)) return "";
+  return text("expected ", expected.empty() ? "a pass" : expected, ", but got ",
+              causes.empty() ? "a pass" : causes[0].id + ": " + causes[0].text);
+}
+
 std::string surprise_in(const Report& report, const Verdict& verdict, const Expectation& expected) {
-  const std::string cause = verdict.passed() ? "" : verdict.causes[0].id;
-  if (cause != expected.cause) {
-    return text("expected ", expected.cause.empty() ? "a pass" : expected.cause, ", got ",
-                cause.empty() ? "a pass" : cause + ": " + verdict.causes[0].text);
-  }
-  if (!expected.weights) return "";
+  std::string surprise = unexpected_cause(verdict.causes, expected.cause);
+  if (!surprise.empty() || !expected.weights) return surprise;
   const Fit fit = Comparison(report.reading(), verdict.tolerance).against(*expected.weights);
   return fit.fits ? "" : text("w·N is ", rounded(fit.gap, 2), " away from its closed form");
 }
@@ -70,14 +72,13 @@ Panel weight_panel(const Report& report, const Objective& intended, const Verdic
     target["weight"] = target["weight"].get<double>() * total;
   }
   int64_t places = 0;
-  for (const auto& [kind, strays] : reading.unintended_totals) places += strays.places;
+  for (const auto& [kind, sum] : reading.unintended_totals) places += sum.places;
   members["unintendedPlaces"] = places;
-  return {.kind = "user",
-          .verdict = std::string(outcome_name(verdict.outcome)),
+  return {.verdict = panel_verdict(verdict.outcome),
           .causes = verdict.causes,
           .summary = summary_of(reading, verdict),
           .versions = reading.versions,
-          .members = dump(members)};
+          .members = std::make_shared<const nlohmann::json>(std::move(members))};
 }
 
 Panel weight_panel(const Report& report, const Objective& intended,

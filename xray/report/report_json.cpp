@@ -97,7 +97,7 @@ Reading reading_from(const Json& json) {
 }
 
 void require_consistent(const Reading& reading) {
-  const auto sound = [](bool holds, const char* what) {
+  const auto expect = [](bool holds, const char* what) {
     require(holds, "the report is damaged: ", what, ".");
   };
   const size_t sequences = reading.weights.size();
@@ -106,44 +106,44 @@ void require_consistent(const Reading& reading) {
   require(tokens <= detail::kMaxSeenTokens, "the report has ", tokens, " tokens, but the limit is ",
           detail::kMaxSeenTokens, ".");
   const double total = reading.total_targets();
-  sound(total > 0, "it has no weights");
-  sound(reading.lengths.size() == sequences && reading.seen_lengths.size() == sequences &&
-            reading.runs.size() == sequences && reading.rounding.size() == sequences,
-        "its lists differ in their number of sequences");
+  expect(total > 0, "it has no weights");
+  expect(reading.lengths.size() == sequences && reading.seen_lengths.size() == sequences &&
+             reading.runs.size() == sequences && reading.rounding.size() == sequences,
+         "its lists differ in their number of sequences");
   for (size_t i = 0; i < sequences; ++i) {
     const int64_t seen = reading.seen_lengths[i];
     int64_t targets = 0;
     int end = 1;
     for (const detail::Run& run : reading.runs[i]) {
-      sound(run.begin >= end && run.end > run.begin && run.end <= seen + 1,
-            "a target stands outside its sequence");
+      expect(run.begin >= end && run.end > run.begin && run.end <= seen + 1,
+             "a target stands outside its sequence");
       end = run.end;
       targets += run.end - run.begin;
     }
-    sound(targets == reading.targets[i] && reading.lengths[i] >= 1 && seen >= reading.lengths[i] &&
-              seen - reading.lengths[i] <= 2,
-          "a row of weights does not match its sequence");
-    sound(reading.rounding[i] >= 0, "an allowance is negative");
-    sound(reading.no_reading ||
-              std::ranges::none_of(reading.weights[i], [](double w) { return std::isnan(w); }),
-          "a weight is missing");
+    expect(targets == reading.targets[i] && reading.lengths[i] >= 1 && seen >= reading.lengths[i] &&
+               seen - reading.lengths[i] <= 2,
+           "a row of weights does not match its sequence");
+    expect(reading.rounding[i] >= 0, "an allowance is negative");
+    expect(reading.no_reading ||
+               std::ranges::none_of(reading.weights[i], [](double w) { return std::isnan(w); }),
+           "a weight is missing");
   }
   for (const auto& targets : reading.pooled) {
-    for (const int t : targets) sound(t >= 0 && t < total, "`pooled` names a missing target");
+    for (const int t : targets) expect(t >= 0 && t < total, "`pooled` names a missing target");
   }
   for (const UnintendedTarget& target : reading.unintended) {
-    sound(target.sequence >= -1 && target.sequence < static_cast<int64_t>(sequences),
-          "`unintended` names a missing sequence");
+    expect(target.sequence >= -1 && target.sequence < static_cast<int64_t>(sequences),
+           "`unintended` names a missing sequence");
   }
   int64_t places = 0;
-  for (const auto& [kind, strays] : reading.unintended_totals) places += strays.places;
-  sound(places <= INT_MAX, "`unintendedTotals` counts too many places");
+  for (const auto& [kind, sum] : reading.unintended_totals) places += sum.places;
+  expect(places <= INT_MAX, "`unintendedTotals` counts too many places");
   for (const auto& rank : reading.split) {
     for (const auto& pass : rank) {
-      for (const int i : pass) sound(i >= 0 && i < sequences, "`split` names a missing sequence");
+      for (const int i : pass) expect(i >= 0 && i < sequences, "`split` names a missing sequence");
     }
   }
-  sound(reading.tolerance >= 0, "the tolerance is negative");
+  expect(reading.tolerance >= 0, "the tolerance is negative");
 }
 
 }  // namespace

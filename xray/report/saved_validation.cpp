@@ -1,7 +1,6 @@
 #include "xray/report/saved_validation.hpp"
 
 #include <algorithm>
-#include <climits>
 #include <functional>
 
 #include "xray/report/json.hpp"
@@ -43,6 +42,7 @@ int64_t covered(const Json& ranges, int64_t low, int64_t high) {
   return places;
 }
 
+/// Checks the members of one panel. Each error names `owner` and the member.
 struct Members {
   const Json& json;
   std::string_view owner;
@@ -133,7 +133,7 @@ void require_leaks(const Members& members) {
 
 }  // namespace
 
-void require_members(std::string_view section, const Json& json, std::string_view owner) {
+void require_members(bool of_leaks, const Json& json, std::string_view owner) {
   const Members members{json, owner};
   for (const char* name : {"maxDeviation", "minCos", "maxLeak", "scale", "tolerance", "reach",
                            "passes", "unintendedPlaces"}) {
@@ -144,9 +144,8 @@ void require_members(std::string_view section, const Json& json, std::string_vie
   for (const char* name : {"blindSpots", "notes"}) {
     members.may_have(name, list_of(is_text), "be a list of texts");
   }
-  members.may_have("faults", list_of(whole(1, INT_MAX)), "list rows of the table of faults");
   members.may_have("unrestartedPositions", list_of(is_size), "list sequences");
-  if (section == "leak") {
+  if (of_leaks) {
     if (json.contains("matrix") && json["matrix"] != Json::array()) require_leaks(members);
   } else if (json.contains("measured")) {
     require_weights(members);

@@ -12,7 +12,6 @@ inline constexpr int64_t kMaxSeenTokens = 3 * kMaxTokens;
 
 /// Checks that what a panel holds for drawing has the types and shapes that docs/export.schema.json
 /// describes. A panel may hold nothing to draw. Throws std::invalid_argument, naming `owner`.
-void require_members(std::string_view section, const nlohmann::json& members,
-                     std::string_view owner);
+void require_members(bool of_leaks, const nlohmann::json& members, std::string_view owner);
 
 }  // namespace xray::detail

@@ -8,8 +8,9 @@
 namespace xray::detail {
 namespace {
 
-/// Gives each pool's whole weight to those of its targets that are left. `place` maps a target's
-/// flat index to its new one, or to -1.
+/// A pool is a set of targets with the same pair of ids, of which only the summed weight can be
+/// read. This shares each pool's weight among those of its targets that are selected. `place` maps
+/// a target's flat index to its new one, or to -1.
 void keep_pools(const Reading& whole, const std::vector<int>& place, Reading& part) {
   std::vector<double*> flat;
   for (auto& row : part.weights) {
@@ -58,7 +59,7 @@ std::vector<int> weighted_sequences(const Reading& reading) {
   for (const auto& row : reading.weights) {
     for (const double weight : row) largest = std::max(largest, std::abs(weight));
   }
-  const double nothing = std::min(facts(reading.precision).tolerance, 1e-6) * largest;
+  const double negligible = std::min(facts(reading.precision).tolerance, 1e-6) * largest;
   const std::vector<int> fed = fed_sequences(reading);
 
   std::vector<int> found;
@@ -66,9 +67,10 @@ std::vector<int> weighted_sequences(const Reading& reading) {
     bool own = false;
     bool shared = false;
     for (const double weight : reading.weights[i]) {
-      (pooled[t++] ? shared : own) |= std::abs(weight) > nothing + 2 * reading.rounding[i];
+      (pooled[t++] ? shared : own) |= std::abs(weight) > negligible + 2 * reading.rounding[i];
     }
-    // Weight in a pool may be another sequence's.
+    // A pool's weight may come from another sequence. It counts only for a sequence that was fed
+    // and has no target outside pools.
     const auto flags = pooled.begin() + t;
     const bool all_pooled = std::all_of(flags - reading.targets[i], flags, std::identity());
     if (own || (shared && all_pooled && std::ranges::binary_search(fed, i))) found.push_back(i);

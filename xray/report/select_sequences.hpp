@@ -16,7 +16,7 @@ std::vector<int> fed_sequences(const Reading& reading);
 /// The reading as if the batch held only `members`, which are in order. Row r is members[r].
 Reading only_sequences(const Reading& reading, const std::vector<int>& members);
 
-/// Of two sorted lists.
+/// The union and the difference of two sorted lists.
 std::vector<int> either(const std::vector<int>& a, const std::vector<int>& b);
 std::vector<int> without(const std::vector<int>& a, const std::vector<int>& b);
 

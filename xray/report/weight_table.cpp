@@ -91,7 +91,7 @@ std::string weight_table(const Reading& reading, const Weights& intended) {
   const auto beside = [&](const std::string& cell) {
     return with_intended ? text("  ", std::setw(wanted_width), cell) : "";
   };
-  // The dot takes two bytes.
+  // setw counts bytes, and the dot in "w·N" takes two.
   std::string table = text(std::setw(seq_width), "seq", "  targets  ", std::setw(width + 1), "w·N",
                            beside("intended"), "\n");
   for (size_t r = 0; r < shown.size(); ++r) {

@@ -29,10 +29,10 @@ Panel judged(const Report& report, const std::optional<std::string>& objective) 
 }
 
 std::string export_of(Panel panel, const std::string& title) {
-  reading_json("report",
-               [&] { require_members(panel.section, Json::parse(panel.members), "the report"); });
+  reading_json("report", [&] {
+    require_members(panel.section == Section::leaks, *panel.members, "the report");
+  });
   panel.id = "report";
-  panel.kind = "user";
   panel.title = title;
   return export_json({panel}, panel.versions);
 }

@@ -1,4 +1,4 @@
-// Any JSON that Token X-ray saves, as an export.
+// Turns any report or export that Token X-ray saves into an export, which the page draws.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,7 @@
 namespace xray::detail {
 
 /// Checks an export, or judges a saved report and makes it an export of one panel with this title.
-/// A report of weights is held against `objective` ("token-mean", "sequence-mean" or
+/// A report of weights is compared with `objective` ("token-mean", "sequence-mean" or
 /// "pure-rescaling"), or else its own, or else the token mean. Bad input throws
 /// std::invalid_argument.
 std::string saved_as_export(std::string_view json, const std::string& title = "report",

@@ -34,7 +34,7 @@ fs::path destination(const fs::path& path) {
   return fs::canonical(path);
 }
 
-fs::path draft_beside(const fs::path& path) {
+fs::path temporary_beside(const fs::path& path) {
   return path.parent_path() / text(".token-xray-", std::hex, std::random_device()());
 }
 
@@ -71,21 +71,22 @@ void write_file(const fs::path& path, std::string_view content) {
     return;
   }
   const fs::path final = destination(path);
-  const fs::path draft = draft_beside(final);
-  std::error_code error = put(draft, content);
-  if (!error && fs::exists(final)) fs::permissions(draft, fs::status(final).permissions(), error);
-  if (!error) fs::rename(draft, final, error);
+  const fs::path temporary = temporary_beside(final);
+  std::error_code error = put(temporary, content);
+  if (!error && fs::exists(final))
+    fs::permissions(temporary, fs::status(final).permissions(), error);
+  if (!error) fs::rename(temporary, final, error);
   if (!error) return;
   std::error_code ignored;
-  fs::remove(draft, ignored);
+  fs::remove(temporary, ignored);
   cannot_write(path, error);
 }
 
 void require_writable(const fs::path& path) {
   if (is_stream(path)) return;
-  const fs::path draft = draft_beside(destination(path));
-  if (const auto error = put(draft, "")) cannot_write(path, error);
-  fs::remove(draft);
+  const fs::path temporary = temporary_beside(destination(path));
+  if (const auto error = put(temporary, "")) cannot_write(path, error);
+  fs::remove(temporary);
 }
 
 std::string read_file(const fs::path& path, uintmax_t max_bytes) {

@@ -21,7 +21,7 @@ void require_writable(const std::filesystem::path& path);
 /// Throws std::invalid_argument if the file cannot be read or is larger than `max_bytes`.
 std::string read_file(const std::filesystem::path& path, uintmax_t max_bytes = kMaxJsonBytes);
 
-/// Reads a saved report, and names the file in any complaint about it.
+/// Reads a saved report, and names the file in any error.
 template <class Saved>
 Saved load_saved(const std::filesystem::path& path) {
   const std::string content = read_file(path);

@@ -28,7 +28,7 @@ std::string beside(const UpdateRecord& record, size_t from, size_t to) {
               cell(record.applied, from, to));
 }
 
-/// The first and the last of many lines.
+/// Joins line(0) to line(count - 1). Of a long table, it keeps the start and the end.
 template <class Line>
 std::string lines_of(size_t count, const Line& line) {
   std::string lines;
@@ -58,7 +58,8 @@ std::string stage_line(const UpdateRecord& record, Stage enters, const Verdict& 
 Panel update_panel(const Checked& checked, const std::optional<Expectation>& expected,
                    Stage enters) {
   UpdateVerdict verdict = checked.verdict;
-  // An epoch's verdict has the worst of its updates, which misses a sequence that none trained.
+  // An epoch's verdict gives the largest deviation within any one update. That leaves out a
+  // sequence that no update trained, so compute it again over all that is drawn.
   if (const Reading& drawn = checked.report.reading();
       verdict.outcome == Outcome::fail && !drawn.shape_only) {
     verdict.max_deviation =
@@ -66,9 +67,9 @@ Panel update_panel(const Checked& checked, const std::optional<Expectation>& exp
   }
   Panel panel = weight_panel(checked.report, checked.intended, verdict);
   if (verdict.enters != Stage::none) {
-    nlohmann::json members = nlohmann::json::parse(panel.members);
-    members["enters"] = text(verdict.enters);
-    panel.members = dump(members);
+    const auto members = std::make_shared<nlohmann::json>(*panel.members);
+    (*members)["enters"] = text(verdict.enters);
+    panel.members = members;
     panel.summary += text(panel.summary.empty() ? "" : ", ", "at the ", verdict.enters);
   }
   if (expected) panel.surprise = surprise_in(checked.report, verdict, *expected);

@@ -33,7 +33,7 @@ class SurvivalMatcher : public OutcomeMatcher<OomReport> {
 
   using OutcomeMatcher::MatchAndExplain;
 
-  /// GoogleMock's subject is const, so a step with state is copied.
+  /// GoogleMock passes the matched value as const, so a step with state is copied.
   template <class Function>
     requires std::constructible_from<Step, std::decay_t<Function>>
   bool MatchAndExplain(const Function& step, std::ostream* out) const {

@@ -2,11 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import SupportsFloat
 
 from token_xray import _core
+from token_xray._core import Verdict
 from token_xray._results.notebook import draw
 from token_xray._support.arguments import Normalized, Weights, rows
+
+#: Rows of raw weights, one for each sequence, or a result of token_xray.intended.
+Intended = _core.Objective | Iterable[Iterable[SupportsFloat]]
 
 
 def raise_failure(message: str, make_panel: Callable[[], _core.Panel]) -> None:
@@ -21,8 +25,7 @@ def raise_failure(message: str, make_panel: Callable[[], _core.Panel]) -> None:
     raise AssertionError("\n" + message)
 
 
-def as_objective(operation: str, intended: Any) -> _core.Objective:
-    """From raw rows, or from a result of token_xray.intended."""
+def as_objective(operation: str, intended: Intended) -> _core.Objective:
     if isinstance(intended, _core.Objective):
         return intended
     given = rows(operation, intended)
@@ -33,9 +36,8 @@ def as_objective(operation: str, intended: Any) -> _core.Objective:
 class Report:
     """The weight that one update gave each target token.
 
-    Each `check_` method returns a verdict with `passed`, `outcome`, `causes`, `blind_spots` and
-    `message`. Its `assert_` twin raises AssertionError unless that verdict is a pass. The default
-    tolerance follows the coarsest type in the step.
+    Each `check_` method returns a Verdict. The `assert_` method of the same name raises
+    AssertionError unless that is a pass. The default tolerance follows the step's coarsest type.
     """
 
     def __init__(self, core: _core.Report, objective: _core.Objective | None = None) -> None:
@@ -75,12 +77,12 @@ class Report:
         return self._core.split
 
     @property
-    def unintended(self) -> list[Any]:
+    def unintended(self) -> list[_core.UnintendedTarget]:
         """Predictions that were trained but not intended: `kind`, `sequence`, `position`, …"""
         return self._core.unintended
 
     @property
-    def terms(self) -> Any:
+    def terms(self) -> _core.Terms:
         """The `label_smoothing`, `z_loss`, `entropy`, `padding` and `unexplained` gradient."""
         return self._core.terms
 
@@ -94,11 +96,6 @@ class Report:
         """How the measurement was made, such as the settings that a replay had to change."""
         return self._core.notes
 
-    @property
-    def xray(self) -> "Report":
-        """The report itself, under the name that token-xray-ml 0.1.0 gave its measurements."""
-        return self
-
     def table(self) -> str:
         """The weights by sequence; for a long batch, the rows that are furthest from 1/N."""
         return self._core.table()
@@ -107,36 +104,36 @@ class Report:
         """The largest |w·N − want|, or NaN if there was no reading."""
         return self.check_weights(Normalized(rows("deviation_from", want))).max_deviation
 
-    def check_token_mean(self, tol: float | None = None) -> Any:
+    def check_token_mean(self, tol: float | None = None) -> Verdict:
         """Every target has weight 1/N."""
-        return self.check_weights(self._mean("token_mean"), tol)
+        return self.check_weights(self._mean(), tol)
 
-    def check_sequence_mean(self, tol: float | None = None) -> Any:
+    def check_sequence_mean(self, tol: float | None = None) -> Verdict:
         """Every sequence has the same total weight, shared evenly by its targets."""
-        return self.check_weights(self._mean("sequence_mean"), tol)
+        return self.check_weights(self._mean(by_sequence=True), tol)
 
-    def check_weights(self, intended: Any = None, tol: float | None = None) -> Any:
+    def check_weights(self, intended: Intended | None = None, tol: float | None = None) -> Verdict:
         """Every target has its intended weight: raw rows, or a result of token_xray.intended."""
         return _core.check_weights(self._core, self._as_objective(intended), tol)
 
-    def check_pure_rescaling(self, tol: float | None = None) -> Any:
+    def check_pure_rescaling(self, tol: float | None = None) -> Verdict:
         """The gradient is the declared loss on the intended targets, whatever their weights."""
         return _core.check_pure_rescaling(self._core, tol)
 
-    def assert_token_mean(self, tol: float | None = None) -> Any:
+    def assert_token_mean(self, tol: float | None = None) -> Verdict:
         __tracebackhide__ = True
-        return self._require(self.check_token_mean(tol), lambda: self._mean("token_mean"))
+        return self._require(self.check_token_mean(tol), self._mean)
 
-    def assert_sequence_mean(self, tol: float | None = None) -> Any:
+    def assert_sequence_mean(self, tol: float | None = None) -> Verdict:
         __tracebackhide__ = True
-        return self._require(self.check_sequence_mean(tol), lambda: self._mean("sequence_mean"))
+        return self._require(self.check_sequence_mean(tol), lambda: self._mean(by_sequence=True))
 
-    def assert_weights(self, intended: Any = None, tol: float | None = None) -> Any:
+    def assert_weights(self, intended: Intended | None = None, tol: float | None = None) -> Verdict:
         __tracebackhide__ = True
         objective = self._as_objective(intended)
         return self._require(self.check_weights(objective, tol), lambda: objective)
 
-    def assert_pure_rescaling(self, tol: float | None = None) -> Any:
+    def assert_pure_rescaling(self, tol: float | None = None) -> Verdict:
         __tracebackhide__ = True
         return self._require(
             self.check_pure_rescaling(tol), lambda: _core.rescaling_objective(self._core)
@@ -148,8 +145,7 @@ class Report:
 
     @staticmethod
     def from_json(json: str) -> "Report":
-        core = _core.Report.from_json(json)
-        return Report(core, core.reading().objective)
+        return Report(_core.Report.from_json(json))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the JSON whole or not at all."""
@@ -157,10 +153,9 @@ class Report:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Report":
-        core = _core.Report.load(path)
-        return Report(core, core.reading().objective)
+        return Report(_core.Report.load(path))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Report.from_json, (self.to_json(),), {"_members": self._members}
 
     def __repr__(self) -> str:
@@ -174,22 +169,22 @@ class Report:
         return draw(repr(self), self.normalized, verdict.outcome, verdict.message)
 
     def _with_objective(self) -> _core.Report:
-        """A saved report says what it is to be held against, unless that is the token mean."""
-        objective = self._objective if self._members is None else self._mean("token_mean")
+        """The report to save. It holds the intended weights, unless those are the token mean."""
+        objective = self._objective if self._members is None else self._mean()
         if objective is None:
             return self._core
         reading = self._core.reading()
         reading.objective = objective
         return _core.make_report(reading)
 
-    def _as_objective(self, intended: Any) -> _core.Objective:
+    def _as_objective(self, intended: Intended | None) -> _core.Objective:
         if intended is None:
             if self._objective is None:
                 raise TypeError("assert_weights: give the intended weights, a row per sequence.")
             return self._objective
         return as_objective("assert_weights", intended)
 
-    def _require(self, verdict: Any, objective: Callable[[], _core.Objective]) -> Any:
+    def _require(self, verdict: Verdict, objective: Callable[[], _core.Objective]) -> Verdict:
         __tracebackhide__ = True
         if not verdict.passed:
             raise_failure(
@@ -197,15 +192,17 @@ class Report:
             )
         return verdict
 
-    def _mean(self, form: str) -> _core.Objective:
+    def _mean(self, by_sequence: bool = False) -> _core.Objective:
         """A token mean or a sequence mean, over the sequences of this update."""
         if self._members is None:
-            return getattr(_core, f"{form}_objective")(self._core)
+            whole = _core.sequence_mean_objective if by_sequence else _core.token_mean_objective
+            return whole(self._core)
         targets = self.targets
-        own = iter(getattr(_core, form)([targets[i] for i in self._members]))
+        mean = _core.sequence_mean if by_sequence else _core.token_mean
+        own = iter(mean([targets[i] for i in self._members]))
         members = set(self._members)
         weights = [next(own) if i in members else [0.0] * n for i, n in enumerate(targets)]
-        what = form.replace("_", " ")
+        what = "sequence mean" if by_sequence else "token mean"
         return _core.Objective(
             weights, f"a {what} over the {len(members)} sequences of this update, and 0 elsewhere"
         )

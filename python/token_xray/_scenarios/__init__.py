@@ -30,10 +30,7 @@ class Scenario:
     measure: Callable[[], _core.Panel]
     # Libraries besides torch and transformers.
     needs: Sequence[str] = ()
-    # The rows of docs/faults.md that it reproduces, or shows to be absent.
-    faults: Sequence[int] = ()
-    kind: str = "real"
-    section: str = "aggregation"
+    section: _core.Section = _core.Section.WEIGHTS
 
 
 def scenarios(only: str = "*") -> list[Scenario]:
@@ -43,8 +40,9 @@ def scenarios(only: str = "*") -> list[Scenario]:
 
 
 def run(scenario: Scenario) -> _core.Panel:
-    """The scenario's panel. One that raises has no reading, which is a surprise."""
+    """The scenario's panel. One that raises has no reading, and counts as not as expected."""
     panel, versions = _core.Panel(), {"python": platform.python_version()}
+    panel.section = scenario.section
     try:
         for library in (*_ALWAYS_NEEDED, *scenario.needs):
             if importlib.util.find_spec(library) is None:
@@ -52,11 +50,10 @@ def run(scenario: Scenario) -> _core.Panel:
             versions[library] = importlib.metadata.version(library)
         panel = scenario.measure()
     except Skip as reason:
-        panel.section, panel.verdict, panel.summary = scenario.section, "skipped", str(reason)
+        panel.verdict, panel.summary = _core.PanelVerdict.SKIPPED, str(reason)
     except Exception as error:
-        panel.section, panel.verdict, panel.summary = scenario.section, "no reading", "did not run"
+        panel.verdict, panel.summary = _core.PanelVerdict.NO_READING, "did not run"
         panel.surprise = f"{type(error).__name__}: {error}"
-    panel.id, panel.kind, panel.title = scenario.id, scenario.kind, scenario.title
-    panel.faults = list(scenario.faults)
+    panel.id, panel.kind, panel.title = scenario.id, _core.PanelKind.REAL, scenario.title
     panel.versions = {**panel.versions, **versions}
     return panel

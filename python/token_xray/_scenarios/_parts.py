@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from token_xray import _core
+from token_xray._results.report import Report
+from token_xray._support.arguments import Weights
 
 LENGTHS = [5, 9, 3, 12, 7, 4, 10, 6]
 
@@ -16,11 +18,13 @@ def release_is(library: str, series: str) -> bool:
     return f"{importlib.metadata.version(library)}.".startswith(f"{series}.")
 
 
-def scaled(weights: list[list[float]], factor: float) -> list[list[float]]:
+def scaled(weights: Weights, factor: float) -> Weights:
     return [[w * factor for w in row] for row in weights]
 
 
-def token_mean_panel(report: Any, cause: str = "", weights: Any = None) -> _core.Panel:
+def token_mean_panel(
+    report: Report, cause: str = "", weights: Weights | None = None
+) -> _core.Panel:
     """Judged against the token mean. A cause, and its closed form, say how it must fail."""
     objective = _core.token_mean_objective(report._core)
     return _core.weight_panel(report._core, objective, _core.Expectation(cause, weights))
@@ -49,4 +53,4 @@ def train(trainer: Any) -> float:
     from transformers import PrinterCallback
 
     trainer.remove_callback(PrinterCallback)
-    return trainer.train().training_loss
+    return float(trainer.train().training_loss)

@@ -60,6 +60,5 @@ SCENARIOS = [
         "Accelerate loop on the model's mean loss",
         _uncounted,
         ("accelerate",),
-        (1,),
     ),
 ]

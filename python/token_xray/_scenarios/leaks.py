@@ -1,12 +1,14 @@
 """Padded and packed batches on transformers' architectures, its Trainer and TRL's SFTTrainer."""
 
 import importlib.metadata
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import token_xray
 from token_xray import _core
 from token_xray._probes.word_tokenizer import tokenizer, words
+from token_xray._results.leak_report import LeakReport
 from token_xray._scenarios import Scenario, Skip
 from token_xray._scenarios._parts import one_update, train
 
@@ -14,7 +16,12 @@ _LENGTHS = [5, 7, 4]
 _ALL_EARLIER = [(1, 0), (2, 0), (2, 1)]
 
 
-def _panel(report: Any, cause: str = "", cells: Any = (), reach: int | None = None) -> _core.Panel:
+def _panel(
+    report: LeakReport,
+    cause: str = "",
+    cells: Sequence[tuple[int, int]] | None = (),
+    reach: int | None = None,
+) -> _core.Panel:
     return _core.leak_panel(report._core, _core.LeakExpectation(cause, cells, reach))
 
 
@@ -118,9 +125,9 @@ def _sft(cause: str = "", model_type: str | None = None, **settings: Any) -> _co
     return _panel(report, cause, None if cause else ())
 
 
-def _scenario(name: str, title: str, measure: Any, *faults: int) -> Scenario:
-    needs = {_trainer: ("accelerate",), _sft: ("trl",)}.get(measure.func, ())
-    return Scenario(f"leak-{name}", title, measure, needs, faults, section="leak")
+def _scenario(name: str, title: str, measure: "partial[_core.Panel]") -> Scenario:
+    needs = ["accelerate"] if measure.func is _trainer else ["trl"] if measure.func is _sft else []
+    return Scenario(f"leak-{name}", title, measure, needs, _core.Section.LEAKS)
 
 
 _uncached = partial(_packed, use_cache=False)
@@ -130,7 +137,7 @@ _ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 1.0}
 _PACKING: dict[str, Any] = {"packing": True, "max_length": 20}
 
 SCENARIOS = [
-    _scenario("llama-left-padded", "Llama, padded on the left", partial(_padded, side="left"), 22),
+    _scenario("llama-left-padded", "Llama, padded on the left", partial(_padded, side="left")),
     _scenario(
         "llama-unmasked",
         "Llama, padded on the left without a mask",
@@ -141,13 +148,11 @@ SCENARIOS = [
         "llama-default-cache",
         "Llama, packed, use_cache at its default",
         partial(_packed, "cache-overrides-positions"),
-        17,
     ),
     _scenario(
         "llama-all-ones-mask",
         "Llama, packed, all-ones mask",
         partial(_uncached, "mask-overrides-positions", ones=True),
-        17,
     ),
     _scenario(
         "llama-eager-mask",
@@ -159,11 +164,10 @@ SCENARIOS = [
             {"attn_implementation": "eager"},
             ones=True,
         ),
-        18,
     ),
     _scenario("trainer-flattening", "Trainer, flattening collator", partial(_trainer, False)),
     _scenario(
-        "trainer-cache", "Trainer, flattening collator, use_cache on", partial(_trainer, True), 17
+        "trainer-cache", "Trainer, flattening collator, use_cache on", partial(_trainer, True)
     ),
     _scenario(
         "sft-padding-free",
@@ -188,14 +192,13 @@ SCENARIOS = [
     ),
     _scenario("mamba2-padded", "Mamba2, padded", partial(_padded, "", "mamba2", _MAMBA2)),
     _scenario("mamba2", "Mamba2, packed", partial(_uncached, _STATE, "mamba2", _MAMBA2)),
-    _scenario("qwen3-next", "Qwen3-Next, packed", partial(_uncached, _STATE, "qwen3_next"), 19),
-    _scenario("qwen3.5", "Qwen3.5, packed", partial(_uncached, _STATE, "qwen3_5_text"), 19),
+    _scenario("qwen3-next", "Qwen3-Next, packed", partial(_uncached, _STATE, "qwen3_next")),
+    _scenario("qwen3.5", "Qwen3.5, packed", partial(_uncached, _STATE, "qwen3_5_text")),
     _scenario("falcon", "Falcon, packed", partial(_falcon)),
-    _scenario("roformer", "RoFormer as a decoder, padded", partial(_roformer), 21),
+    _scenario("roformer", "RoFormer as a decoder, padded", partial(_roformer)),
     _scenario(
         "deepseek-v4",
         "DeepSeek V4, packed",
         partial(_uncached, "boundaries-ignored", "deepseek_v4"),
-        20,
     ),
 ]

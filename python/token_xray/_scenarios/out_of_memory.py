@@ -15,7 +15,6 @@ def _step(model: Any, sequences: list[list[int]], clears: bool, recounts: bool) 
 
     targets = sum(len(ids) - 1 for ids in sequences)
 
-    @find_executable_batch_size(starting_batch_size=len(sequences))
     def attempt(batch_size: int) -> None:
         if clears:
             model.zero_grad()
@@ -25,7 +24,7 @@ def _step(model: Any, sequences: list[list[int]], clears: bool, recounts: bool) 
             loss = model(input_ids=labels.clamp(min=0), labels=labels).loss
             (loss * sum(len(row) - 1 for row in rows) / targets if recounts else loss).backward()
 
-    attempt()
+    find_executable_batch_size(attempt, starting_batch_size=len(sequences))()
 
 
 def _swept(cause: str = "", clears: bool = True, recounts: bool = True) -> _core.Panel:
@@ -41,7 +40,6 @@ SCENARIOS = [
         "find_executable_batch_size around a loop that clears and replays",
         _swept,
         ("accelerate",),
-        (27,),
     ),
     Scenario(
         "accelerate-oom-partial-gradients",

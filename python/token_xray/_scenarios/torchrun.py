@@ -62,7 +62,7 @@ def _reports() -> dict[str, str]:
     if _SWITCH not in inspect.signature(TrainingArguments).parameters:
         raise Skip(f"this transformers has no {_SWITCH}")
     command = [sys.executable, "-c", _PROGRAM.format(__name__), *map(os.fspath, sys.path)]
-    return json.loads(torchrun(_WORLD, command, _SECONDS).splitlines()[-1])
+    return dict(json.loads(torchrun(_WORLD, command, _SECONDS).splitlines()[-1]))
 
 
 def _panel(name: str) -> _core.Panel:
@@ -86,12 +86,11 @@ SCENARIOS = [
         f"Trainer on {_WORLD} ranks, {title}",
         functools.partial(_panel, name),
         ("accelerate",),
-        faults,
     )
-    for name, title, faults in (
-        ("token-mean", f"{_SWITCH} on", ()),
-        ("per-rank-mean", f"{_SWITCH} off", (2,)),
-        ("padding", "7 samples, so that one is repeated", (23,)),
-        ("fsdp", "fsdp= on the CPU", ()),
+    for name, title in (
+        ("token-mean", f"{_SWITCH} on"),
+        ("per-rank-mean", f"{_SWITCH} off"),
+        ("padding", "7 samples, so that one is repeated"),
+        ("fsdp", "fsdp= on the CPU"),
     )
 ]

@@ -8,6 +8,7 @@ from typing import Any
 import token_xray
 from token_xray import _core
 from token_xray._probes.word_tokenizer import tokenizer
+from token_xray._results.report import Report
 from token_xray._scenarios import Scenario
 from token_xray._scenarios._parts import (
     LENGTHS,
@@ -55,12 +56,12 @@ class _Step:
             self.logged_loss = train(transformers.Trainer(model, args, collator, rows))
 
 
-def _counts_first_labels(report: Any) -> _core.Panel:
+def _counts_first_labels(report: Report) -> _core.Panel:
     weights = _core.fixed_denominator(report.targets, sum(report.lengths))
     return token_mean_panel(report, "count-before-shift", weights)
 
 
-def _judged(report: Any, first_labels: bool = True, local_mean: bool = False) -> _core.Panel:
+def _judged(report: Report, first_labels: bool = True, local_mean: bool = False) -> _core.Panel:
     """A token mean is expected, except from the old releases whose faults are known.
 
     `local_mean` says that the loss is one that did not take the update's count in 5.9.
@@ -155,22 +156,21 @@ def _gpt2() -> _core.Panel:
 
 
 SCENARIOS = [
-    Scenario(f"trainer-{name}", f"Trainer, {title}", measure, ("accelerate",), faults)
-    for name, title, measure, faults in (
-        ("one-batch", "one batch of 8", _one_batch, (5,)),
-        ("accumulation", "4 micro-batches of 2", _accumulation, (1, 5, 8)),
-        ("shuffled", "4 micro-batches of 2 in another order", _shuffled, ()),
-        ("left-padding", "left padding, first labels masked", _left_padding, ()),
+    Scenario(f"trainer-{name}", f"Trainer, {title}", measure, ("accelerate",))
+    for name, title, measure in (
+        ("one-batch", "one batch of 8", _one_batch),
+        ("accumulation", "4 micro-batches of 2", _accumulation),
+        ("shuffled", "4 micro-batches of 2 in another order", _shuffled),
+        ("left-padding", "left padding, first labels masked", _left_padding),
         (
             "left-padding-collator",
             "left padding, its own collator",
             _left_padding_with_own_collator,
-            (),
         ),
-        ("label-smoothing", "label smoothing with accumulation", _label_smoothing, (7,)),
-        ("pad-is-eos", "pad = EOS, its own collator", _pad_is_eos, (13,)),
-        ("logged-loss", "the logged loss is the objective", _logged_loss, ()),
-        ("mamba", "Mamba with accumulation", _mamba, (6,)),
-        ("gpt2", "GPT-2 with accumulation", _gpt2, (5,)),
+        ("label-smoothing", "label smoothing with accumulation", _label_smoothing),
+        ("pad-is-eos", "pad = EOS, its own collator", _pad_is_eos),
+        ("logged-loss", "the logged loss is the objective", _logged_loss),
+        ("mamba", "Mamba with accumulation", _mamba),
+        ("gpt2", "GPT-2 with accumulation", _gpt2),
     )
 ]

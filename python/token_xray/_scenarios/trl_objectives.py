@@ -7,21 +7,27 @@ from typing import Any
 
 import token_xray
 from token_xray import _core
+from token_xray._results.report import Report
 from token_xray._scenarios import Scenario
-from token_xray._scenarios._parts import release_is, scaled
+from token_xray._scenarios._parts import release_is
 from token_xray._scenarios._trl_trainers import dpo_step, dpo_trainer, grpo_trainer
 
 
-def _panel(report: Any, cause: str = "", weights: Any = None) -> _core.Panel:
-    return _core.weight_panel(report._core, report._objective, _core.Expectation(cause, weights))
+def _panel(
+    report: Report, cause: str = "", factor: Callable[[int], float] | None = None
+) -> _core.Panel:
+    """`factor` is by how much the fault multiplies the weights of a row with so many targets."""
+    objective = report._as_objective(None)
+    weights = [[w * factor(len(row)) for w in row] for row in objective.weights] if factor else None
+    return _core.weight_panel(report._core, objective, _core.Expectation(cause, weights))
 
 
 def _measure(configured: Callable[..., Any], **settings: Any) -> _core.Panel:
     with configured(**settings) as trainer:
-        report: Any = token_xray.xray_trainer(trainer)
+        report = token_xray.xray_trainer(trainer)
     share = trainer.args.gradient_accumulation_steps / settings.get("steps_per_generation", inf)
     if release_is("trl", "1.7") and share not in (0, 1):
-        return _panel(report, "generation-tokens", scaled(report.intended, share))
+        return _panel(report, "generation-tokens", lambda _: share)
     return _panel(report)
 
 
@@ -29,11 +35,9 @@ def _gspo_under_a_token_mean() -> _core.Panel:
     gspo: dict[str, Any] = {"importance_sampling_level": "sequence", "num_iterations": 2}
     with grpo_trainer(loss_type="dapo", **gspo) as trainer:
         published = token_xray.intended.trl_grpo("grpo", importance_sampling_level="sequence")
-        report: Any = token_xray.xray_trainer(trainer, objective=published)
+        report = token_xray.xray_trainer(trainer, objective=published)
     mean = sum(report.targets) / len(report.targets)
-    return _panel(
-        report, "loss-dapo", [[w * len(row) / mean for w in row] for row in report.intended]
-    )
+    return _panel(report, "loss-dapo", lambda targets: targets / mean)
 
 
 def _dpo_in_a_step() -> _core.Panel:
@@ -43,9 +47,9 @@ def _dpo_in_a_step() -> _core.Panel:
     batch = token_xray.preference_pairs(
         token_xray.intended.preference(), [3, 7, 2, 5], [12, 4, 6, 2]
     )
-    report: Any = token_xray.xray_samples(dpo_step, batch, dtype=torch.float32)
+    report = token_xray.xray_samples(dpo_step, batch, dtype=torch.float32)
     if release_is("trl", "0.13") and release_is("transformers", "4.48"):
-        return _panel(report, "accumulation-factor", scaled(report.intended, 2))
+        return _panel(report, "accumulation-factor", lambda _: 2)
     return _panel(report)
 
 
@@ -54,15 +58,15 @@ def _dpo(name: str, title: str, **settings: Any) -> Scenario:
     return Scenario(f"trl-dpo-{name}", f"DPOTrainer, {title}", measure, ("trl",))
 
 
-def _grpo(name: str, title: str, faults: tuple[int, ...] = (), **settings: Any) -> Scenario:
+def _grpo(name: str, title: str, **settings: Any) -> Scenario:
     measure = partial(_measure, grpo_trainer, **settings)
-    return Scenario(f"trl-grpo-{name}", f"GRPOTrainer, {title}", measure, ("trl",), faults)
+    return Scenario(f"trl-grpo-{name}", f"GRPOTrainer, {title}", measure, ("trl",))
 
 
 SCENARIOS = [
     _dpo("sigmoid", "sigmoid over 2 micro-batches", loss_type="sigmoid"),
     _dpo("ipo", "ipo over 2 micro-batches", loss_type="ipo"),
-    Scenario("trl-dpo-step", "DPOTrainer, built inside a step", _dpo_in_a_step, ("trl",), (29,)),
+    Scenario("trl-dpo-step", "DPOTrainer, built inside a step", _dpo_in_a_step, ("trl",)),
     _grpo("grpo", "grpo", loss_type="grpo"),
     _grpo("bnpo", "bnpo", loss_type="bnpo"),
     _grpo("dapo", "dapo", loss_type="dapo"),
@@ -75,8 +79,8 @@ SCENARIOS = [
         steps_per_generation=2,
     ),
     _grpo("kl", "with a KL term, off policy", beta=0.04, num_iterations=2),
-    _grpo("long-generation", "one generation for two updates", (30,), steps_per_generation=8),
-    _grpo("short-generation", "two generations in one update", (30,), steps_per_generation=2),
+    _grpo("long-generation", "one generation for two updates", steps_per_generation=8),
+    _grpo("short-generation", "two generations in one update", steps_per_generation=2),
     _grpo(
         "gspo",
         "grpo with sequence-level ratios",
@@ -89,6 +93,5 @@ SCENARIOS = [
         "GRPOTrainer, sequence-level ratios under dapo, against GSPO",
         _gspo_under_a_token_mean,
         ("trl",),
-        (32,),
     ),
 ]

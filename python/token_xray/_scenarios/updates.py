@@ -65,13 +65,11 @@ SCENARIOS = [
         "Trainer over an epoch whose last window is short",
         _trainer_epoch,
         ("accelerate",),
-        (3, 4),
     ),
     Scenario(
         "accelerate-short-window",
         "Accelerate loop over an epoch whose last window is short",
         _accelerate_short_window,
         ("accelerate",),
-        (3,),
     ),
 ]

@@ -41,8 +41,8 @@ def test_a_mean_of_means_matches_its_closed_form(mean_of_means):
     assert cause(report) == ("fail", "microbatch-mean")
     assert report.deviation_from(want) < 1e-5
     assert report.deviation_from(intended.token_mean(LENGTHS)) == pytest.approx(1 / 3, rel=1e-4)
-    assert report.xray.normalized[4][0] == pytest.approx(48 / (4 * 9), rel=1e-5)
-    assert report.xray.min_cos == pytest.approx(1)
+    assert report.normalized[4][0] == pytest.approx(48 / (4 * 9), rel=1e-5)
+    assert report.min_cos == pytest.approx(1)
     report.assert_weights(want)
     report.assert_weights([[w / 48 for w in row] for row in want])
     with pytest.raises(AssertionError, match="micro-batch means"):

@@ -87,6 +87,18 @@ TEST_F(SavedExport, OfVersion1ComesThroughUnchanged) {
   EXPECT_REFUSED("already judged", saved_as_export(saved, "", "token-mean"));
 }
 
+TEST_F(SavedExport, KeepsWordsAndMembersThatThisReleaseDoesNotKnow) {
+  for (const char* member : {"kind", "verdict", "addedLater"}) {
+    for (const char* word : {"nightly", "", "PASS", "other"}) {
+      const std::string changed = with(text("/leak/panels/0/", member), word);
+      EXPECT_EQ(saved_as_export(changed), changed + "\n") << member << " " << word;
+    }
+  }
+  const Panel panel = panels_from_json(with("/aggregation/panels/0/verdict", "PASS"))[0];
+  EXPECT_EQ(panel.verdict, PanelVerdict::other);
+  EXPECT_EQ(panel.section, Section::weights);
+}
+
 TEST_F(SavedExport, CutShortIsRefused) {
   for (size_t size = 1; size < saved.rfind('}'); size += 197) {
     EXPECT_REFUSED("cut short", saved_as_export(saved.substr(0, size)));
@@ -110,7 +122,7 @@ TEST_F(SavedExport, ThatIsDamagedNamesThePanelAndMember) {
       {"aggregation", "measured/0/0", "1"}, {"aggregation", "intended/0", Json::array()},
       {"aggregation", "runs/0/0/1", 99},    {"aggregation", "misweighted/0/0", {0, 99}},
       {"aggregation", "split/0/0/0", 99},   {"aggregation", "unintended/0", 1},
-      {"aggregation", "notes", "x"},        {"aggregation", "faults", {1.5}},
+      {"aggregation", "notes", "x"},        {"aggregation", "verdict", 1},
       {"leak", "matrix/0/0", -1},           {"leak", "future", Json::array()},
       {"leak", "declared/0/0", 99},         {"leak", "tokenMap", {{1}}}};
   for (const auto& [section, path, value] : damages) {

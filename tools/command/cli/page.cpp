@@ -47,7 +47,7 @@ const Register page_command(
          {{"IN.json", "A saved report or an export", &given.in},
           {"OUT.html", "The page to write", &given.out},
           {"--objective",
-           "What a saved report of weights is held against: token-mean, sequence-mean or "
+           "What a saved report of weights is compared with: token-mean, sequence-mean or "
            "pure-rescaling. Default: its own objective, or else token-mean",
            &given.objective}},
          write_page});

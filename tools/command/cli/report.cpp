@@ -1,4 +1,4 @@
-// `report` and `export`: the scenarios, as a table and as JSON.
+// `report`, `export` and `legacy-ga`: the scenarios, as a table and as JSON.
 #include <fnmatch.h>
 #include <unistd.h>
 
@@ -10,7 +10,6 @@
 #include "scenarios/scenario.hpp"
 #include "tools/command/cli/command.hpp"
 #include "tools/command/cli/python_panels.hpp"
-#include "xray/panels/exit_status.hpp"
 #include "xray/support/files.hpp"
 #include "xray/support/format.hpp"
 #include "xray/support/require.hpp"
@@ -36,7 +35,8 @@ std::vector<Panel> run_scenarios() {
       panels.push_back(scenarios::run(scenario));
     }
   }
-  // Only now, because each rank of a scenario runs this command again up to that scenario.
+  // Python comes last: each rank of a scenario reruns this command up to that scenario, and must
+  // not start Python too.
   if (given.python) {
     std::ranges::move(python_panels(*given.python, given.only.value_or("*")),
                       std::back_inserter(panels));
@@ -87,6 +87,16 @@ ExitStatus export_panels() {
   return status_of(panels);
 }
 
+ExitStatus export_accumulation_panel() {
+  detail::require_writable(given.out);
+  const auto panels = python_panels(given.python.value_or("python3"), "trainer-accumulation");
+  detail::require(panels.size() == 1,
+                  "legacy-ga: that interpreter's token_xray has no accumulation scenario.");
+  detail::write_file(given.out, detail::export_json(panels));
+  std::cout << detail::panel_table(panels, false);
+  return status_of(panels);
+}
+
 const Argument only{"--only", "Run the scenarios whose id matches this glob", &given.only};
 const Argument python{"--python", "Also run the real trainers in this Python interpreter",
                       &given.python};
@@ -101,6 +111,12 @@ const Register export_command(11,
                                "Run the scenarios and write them as JSON for a website",
                                {{"OUT.json", "The file to write", &given.out}, only, json, python},
                                export_panels});
+const Register legacy_ga_command(
+    25, {"legacy-ga",
+         "Write the gradient accumulation panel of an interpreter's transformers Trainer",
+         {{"OUT.json", "Where to write it", &given.out},
+          {"--python", "The interpreter (default: python3)", &given.python}},
+         export_accumulation_panel});
 
 }  // namespace
 }  // namespace xray::cli

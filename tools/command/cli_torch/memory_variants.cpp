@@ -49,7 +49,7 @@ struct UpdateInBackward : torch::autograd::PostAccumulateGradHook {
   Optimizer& optimizer;
 };
 
-/// The one loop whose bytes and weights are both measured.
+/// The training loop. The same code runs when bytes are counted and when weights are read.
 class Training {
  public:
   Training(Probe& model, const Variant& variant,
@@ -116,7 +116,7 @@ MemoryUse bytes_of(const Variant& variant, const Workload& workload, torch::Devi
                         [&] { training.step(sequences, workload.microbatches); });
 }
 
-/// From the gradients that the optimizers are handed, on the default batch.
+/// Judges the gradients that the optimizers are handed, on the default batch.
 Report weights_of(const Variant& variant, int microbatches, torch::Device device) {
   const Options options{.dtype = variant.dtype, .autocast = variant.autocast, .device = device};
   detail::Trial trial("memory", detail::layout_of("memory", default_lengths(), options), options);

@@ -4,7 +4,7 @@
 //   bands                        groups of rows, outermost first: {title, name(row), id(row)}
 //   layers                       the maps: {title, shade(row, column), label(row, column),
 //                                aside(row), marks: [{row, column}]}; a shade is a class of page.css
-//   rank(row, column)            which cell stands for a block of them; FINDING or more is one
+//   rank(row, column)            a block shows its cell of highest rank; FINDING or more is a fault
 //   describe(row, column)        the exact values
 
 const FINDING = 2;
@@ -180,7 +180,7 @@ class HeatMap {
     );
   }
 
-  /** A few findings on a large map are specks, so each gets a ring. */
+  /** A few faulty cells on a large map are easy to miss, so each gets a ring. */
   rings() {
     const found = this.blocks.cells.filter((_, i) => this.blocks.ranks[i] >= FINDING);
     return found.length > MOST_RINGS

@@ -1,4 +1,4 @@
-// A panel of leaks. Any size but exactly zero is one, so the palest shade is still a strong one.
+// A panel of leaks. Any value other than exactly zero is a leak, so even the palest shade stands out.
 
 const leakShade = (size) => `leak${size >= 1e-1 ? 4 : size >= 1e-3 ? 3 : size >= 1e-6 ? 2 : 1}`;
 

@@ -1,11 +1,11 @@
 """The two checks of one architecture. Each is made with the probe, and again without it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
-from token_xray import leaks, xray
+from token_xray import Verdict, leaks, xray
 from token_xray._probes.leak_probe import live_model
 from token_xray._scenarios._parts import LENGTHS, one_update, train
 from torch.nn.functional import cross_entropy
@@ -20,8 +20,7 @@ LOGIT_GAP = 1e-6
 
 @dataclass
 class Result:
-    # "pass", "fail" or "not read".
-    outcome: str
+    outcome: Literal["pass", "fail", "not read"]
     # The ids of the causes, or why there is no reading.
     says: str = ""
     # What an ordinary model shows, and whether that is a fault. None if it did not run.
@@ -33,14 +32,14 @@ class Result:
         return self.plain_fails == (self.outcome == "fail")
 
 
-def from_verdict(verdict: Any) -> Result:
+def from_verdict(verdict: Verdict) -> Result:
     if verdict.outcome == "no reading":
         return Result("not read", verdict.causes[0].text)
     return Result(verdict.outcome, ", ".join(cause.id for cause in verdict.causes))
 
 
 def plain_model(config: Any) -> Any:
-    """Shrunk, with random weights, and nothing planted."""
+    """The shrunk model with ordinary random weights."""
     return live_model("sweep", config, VOCAB, seed=1)
 
 
@@ -76,12 +75,13 @@ def weights_without_probe(model: Any) -> tuple[str, bool]:
         total = cross_entropy(output.logits[:, :-1].mT.float(), labels[:, 1:], reduction="sum")
         wanted.add_(torch.autograd.grad(total / targets, head, retain_graph=True)[0])
 
-    class Reader(transformers.TrainerCallback):
-        def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-            got.copy_(head.grad)
+    def keep_gradient(*args: Any, **kwargs: Any) -> None:
+        got.copy_(head.grad)
 
+    reader = transformers.TrainerCallback()
+    reader.on_pre_optimizer_step = keep_gradient
     with model.register_forward_hook(add_share, with_kwargs=True):
-        _accumulate(model, _random_ids(LENGTHS, seed=0), Reader())
+        _accumulate(model, _random_ids(LENGTHS, seed=0), reader)
     if not (got.isfinite().all() and wanted.isfinite().all()):
         raise ValueError("the gradient is not finite")
     cosine = torch.cosine_similarity(got.flatten(), wanted.flatten(), 0, eps=0)

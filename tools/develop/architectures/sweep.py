@@ -40,12 +40,17 @@ _COMPLETIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def _reason(error: Exception) -> str:
-    """Without the operation, the class and the advice, so that like reasons are listed together."""
-    text = str(error).strip()
-    if ours := re.match(r"(?:sweep|xray|leaks): \w+ (cannot be .*?)\. Pass ", text, re.DOTALL):
-        return ours[1]
-    return f"{type(error).__name__}: {text}"
+def _reason(error: Exception, otherwise: str) -> str:
+    """Why there is no reading, in words for the page. The error itself goes to stderr."""
+    print(f"{type(error).__name__}: {error}", file=sys.stderr)
+    ours = re.match(r"(?:sweep|xray|leaks): \w+ (cannot be .*?)\. Pass ", str(error), re.DOTALL)
+    if ours is None:
+        return otherwise
+    if ours[1].startswith("cannot be shrunk (ImportError"):
+        return "needs an optional library that was not installed"
+    if ours[1].startswith("cannot be shrunk ("):
+        return "cannot be shrunk: the small model does not build or does not run"
+    return ours[1]
 
 
 def _default_config(name: str) -> Any:
@@ -61,11 +66,11 @@ def _checked(
     try:
         result = with_probe(model)
     except Exception as error:
-        result = Result("not read", _reason(error))
+        result = Result("not read", _reason(error, "this step raises an error in the model"))
     try:
         result.plain, result.plain_fails = without(model)
-    except Exception as error:
-        result.plain = f"did not run ({type(error).__name__})"
+    except Exception:
+        result.plain = "did not run"
     return result
 
 
@@ -73,7 +78,7 @@ def check(name: str) -> Row:
     try:
         model = checks.plain_model(_default_config(name))
     except Exception as error:
-        unread = Result("not read", _reason(error))
+        unread = Result("not read", _reason(error, "its default config gives no model"))
         return Row(name, unread, unread)
     # The Trainer changes the model's weights and its config, so it comes last.
     packing = _checked(model, checks.packing_with_probe, checks.packing_without_probe)

@@ -1,13 +1,11 @@
 """The results of a sweep as Markdown."""
 
-import re
 import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from checks import GRADIENT_GAP, LOGIT_GAP, Result
 
-_REASON_LENGTH = 200
 _METHOD = f"""\
 Each causal-LM architecture is shrunk from its default config, with a few values set where that
 is not enough to run it, and checked twice on a CPU, in float32.
@@ -37,18 +35,12 @@ class Row:
     packing: Result
 
 
-def _reason(text: str) -> str:
-    """One line of another library's message, as text."""
-    short = textwrap.shorten(text, _REASON_LENGTH, placeholder=" …")
-    return re.sub(r"([\\|<>*`\[\]])", r"\\\1", short)
-
-
 def _cells(result: Result) -> str:
     if result.outcome == "not read":
-        return "not read | " + _reason(result.plain)
+        return "not read | " + result.plain
     says = ", ".join(f"`{cause}`" for cause in result.says.split(", ")) if result.says else "pass"
     doubt = "" if result.confirmed else "**unconfirmed**: "
-    return f"{says} | {doubt}{_reason(result.plain)}"
+    return f"{says} | {doubt}{result.plain}"
 
 
 def _counts(name: str, results: list[Result]) -> str:
@@ -67,7 +59,7 @@ def markdown(rows: list[Row], versions: dict[str, str]) -> str:
         if len(reasons) == 2 and row.weights.says == row.packing.says:
             reasons = {"both": row.weights.says}
         for what, reason in reasons.items():
-            unread[what, _reason(reason)].append(row.name)
+            unread[what, reason].append(row.name)
     lines = [
         "# Architectures",
         "",

@@ -62,8 +62,7 @@ def show(what: str, value: float, unit: str, target: str) -> None:
     print(f"  {what:<60} {value:9.3g} {unit:<6} target: {target}", flush=True)
 
 
-class _NotMoved(transformers.TrainingArguments):
-    place_model_on_device = False
+_NotMoved = type("NotMoved", (transformers.TrainingArguments,), {"place_model_on_device": False})
 
 
 def main() -> None:

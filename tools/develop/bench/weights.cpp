@@ -1,4 +1,4 @@
-// The main job: its accuracy, and its cost beside other ways to do the same work.
+// Reading weights: the accuracy, and the cost beside other ways to do the same work.
 #include <torch/torch.h>
 
 #include "probe_model/large_tensors.hpp"
@@ -132,9 +132,9 @@ void against_the_loss(int64_t tokens, int turns) {
   const auto lengths = lengths_of(tokens, tokens / 1000);
   double ours = seconds([&] { check(lengths); }, 1);
   const double peak = peak_gigabytes();
-  // They take turns, so that all meet the same state of the machine and the allocator.
+  // The three timings alternate, so that all see the same state of the machine and the allocator.
   const auto loss = loss_alone(lengths);
-  // A measurement spares the step its page faults. This does the same for the loss alone.
+  // A measurement recycles large tensors, which avoids page faults. This gives the loss that too.
   const auto recycling = [&] {
     const detail::AllocatorTap tap(detail::recycle_large_tensors());
     loss();

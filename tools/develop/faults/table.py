@@ -11,6 +11,7 @@ import tomllib
 HERE = Path(__file__).resolve().parent
 # These say that something is wrong, but not what.
 NAMELESS = {"unknown", "unexplained", "common-scale"}
+# A panel of the export, as docs/export.schema.json describes it.
 Panel = dict[str, Any]
 
 PAGE = """# Publicly reported faults
@@ -24,8 +25,8 @@ A fault is detected if every scenario for it fails with the reading that its equ
 named if the [cause](symptoms.md) is more than "no known fault fits" or "a common factor".
 `token-xray report --only SCENARIO` shows a scenario's message; a real one needs `--python`.
 
-| row | report | fault | run on | scenario | detected | cause |
-|---|---|---|---|---|---|---|
+| report | fault | run on | scenario | detected | cause |
+|---|---|---|---|---|---|
 {table}
 
 `tools/dev exec python tools/develop/faults/table.py` prints this page, and a test keeps the two equal."""
@@ -34,7 +35,7 @@ named if the [cause](symptoms.md) is more than "no known fault fits" or "a commo
 def panels(*options: str) -> list[Panel]:
     done = subprocess.run(["token-xray", "report", "--json", *options], stdout=subprocess.PIPE)
     export = json.loads(done.stdout)
-    return export["aggregation"]["panels"] + export["leak"]["panels"]
+    return [*export["aggregation"]["panels"], *export["leak"]["panels"]]
 
 
 def real_panel(scenario: str, releases: list[str]) -> Panel:
@@ -63,20 +64,17 @@ def link(url: str) -> str:
 
 def main() -> None:
     reports = tomllib.loads((HERE / "reports.toml").read_text())
-    emulations = panels()
+    emulations = {panel["id"]: panel for panel in panels()}
     lines, totals = [], dict.fromkeys(["detected", "named", "real"], 0)
-    for row, report in reports.items():
+    for url, report in reports.items():
         runs = [real_panel(report["real"], report.get("releases", []))] if "real" in report else []
-        runs += [panel for panel in emulations if int(row) in panel.get("faults", [])]
-        detected = bool(runs) and all(
-            p["verdict"] == "fail" and not p.get("surprise") for p in runs
-        )
+        runs += [emulations[name] for name in report["emulations"]]
+        detected = all(p["verdict"] == "fail" and not p.get("surprise") for p in runs)
         named = detected and all(p["causes"][0]["id"] not in NAMELESS for p in runs)
         totals["detected"] += detected
         totals["named"] += named
         totals["real"] += detected and runs[0]["kind"] == "real"
-        cells = [row, link(report["url"]), report["fault"]]
-        cells += [run_on(runs[0]), f"`{runs[0]['id']}`"] if runs else ["", "none"]
+        cells = [link(url), report["fault"], run_on(runs[0]), f"`{runs[0]['id']}`"]
         cells += [
             "yes" if detected else "**no**",
             f"`{runs[0]['causes'][0]['id']}`" if named else "**not named**",

@@ -21,7 +21,7 @@ inline std::string current_test_name() {
   return test == nullptr ? "assertion" : std::string(test->test_suite_name()) + "." + test->name();
 }
 
-/// The outcome of any check, as an assertion sees it.
+/// What an assertion needs from any check.
 struct Judged {
   Outcome outcome;
   std::string message;
