@@ -98,7 +98,6 @@ void bind_verdict(nb::module_& module) {
       .def_ro("max_deviation", &Verdict::max_deviation)
       .def_ro("scale", &Verdict::scale)
       .def_ro("tolerance", &Verdict::tolerance)
-      .def_ro("groups", &Verdict::groups)
       .def_ro("message", &Verdict::message)
       .def("__repr__", [](const Verdict& verdict) { return verdict.message; });
   const auto tolerance = nb::arg("tolerance") = nb::none();

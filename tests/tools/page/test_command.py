@@ -1,4 +1,4 @@
-"""What `token-xray page` takes and refuses. tests/xray/saved/saved_test.cpp has more kinds of damage."""
+"""What `token-xray page` takes and refuses. tests/xray/saved has more kinds of damage."""
 
 import json
 import subprocess

@@ -29,7 +29,8 @@ named if the [cause](symptoms.md) is more than "no known fault fits" or "a commo
 |---|---|---|---|---|---|
 {table}
 
-`tools/dev exec python tools/develop/faults/table.py` prints this page, and a test keeps the two equal."""
+`tools/dev exec python tools/develop/faults/table.py` prints this page, and a test keeps the
+two equal."""
 
 
 def panels(*options: str) -> list[Panel]:
