@@ -16,15 +16,18 @@ from token_xray._trainers.tracer_rows import RowTemplates, batch_checker
 from token_xray._trainers.trainer_options import OPERATION, trainer_options
 from token_xray._trials.trial import Trial
 
-# TRL's trainers whose loss is no cross-entropy, and the functions that replay them.
-_OWN_REPLAYS = {"DPOTrainer": "dpo.replay", "GRPOTrainer": "grpo.replay"}
+# TRL's trainers whose loss is no cross-entropy, and the modules that replay them.
+_OWN_REPLAYS = {
+    "DPOTrainer": "token_xray._trainers.dpo",
+    "GRPOTrainer": "token_xray._trainers.grpo",
+}
 
 
 def _own_replay(trainer: Any) -> Callable[..., Report] | None:
     names = [c.__name__ for c in type(trainer).__mro__ if c.__module__.startswith("trl.")]
     for name in filter(_OWN_REPLAYS.__contains__, names):
-        module, function = _OWN_REPLAYS[name].split(".")
-        return getattr(import_module(f"token_xray._trainers.{module}"), function)
+        replay: Callable[..., Report] = import_module(_OWN_REPLAYS[name]).replay
+        return replay
     if names and names[0] != "SFTTrainer":
         raise TypeError(
             f"{OPERATION}: the objective of TRL's {names[0]} is unknown; those of "

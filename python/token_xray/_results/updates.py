@@ -1,9 +1,7 @@
 """Updates as the probe's weights show them, beside the gradients that they were made from."""
 
-from typing import Any
-
 from token_xray import _core
-from token_xray._results.report import Report, as_objective, raise_failure
+from token_xray._results.report import Intended, Report, as_objective, raise_failure
 from token_xray._support.arguments import integers
 
 
@@ -46,15 +44,19 @@ class Update(_Printable):
         #: The change in the weights, divided by the learning rate.
         self.applied = Report(core.applied)
 
-    def check_update(self, intended: Any = None, tol: float | None = None) -> _core.UpdateVerdict:
+    def check_update(
+        self, intended: Intended | None = None, tol: float | None = None
+    ) -> _core.UpdateVerdict:
         """The change in the weights is a token mean, or has the `intended` weights."""
         return self._checked(intended, tol).verdict
 
-    def assert_update(self, intended: Any = None, tol: float | None = None) -> _core.UpdateVerdict:
+    def assert_update(
+        self, intended: Intended | None = None, tol: float | None = None
+    ) -> _core.UpdateVerdict:
         __tracebackhide__ = True
         return _require(self._checked(intended, tol))
 
-    def _checked(self, intended: Any, tol: float | None) -> _core.Checked:
+    def _checked(self, intended: Intended | None, tol: float | None) -> _core.Checked:
         objective = None if intended is None else as_objective("check_update", intended)
         return _core.checked_update(self._result, objective, tol)
 
@@ -87,11 +89,9 @@ class Epoch(_Printable):
         return _require(self._checked(epochs, tol))
 
     def _coverage(self, epochs: int) -> _core.Checked:
-        return _core.checked_coverage(
-            self._result, *integers("check_trained_once", "[epochs]", [epochs])
-        )
+        (count,) = integers("check_trained_once", "[epochs]", [epochs])
+        return _core.checked_coverage(self._result, count)
 
     def _checked(self, epochs: int, tol: float | None) -> _core.Checked:
-        return _core.checked_epoch(
-            self._result, *integers("check_epoch", "[epochs]", [epochs]), tol
-        )
+        (count,) = integers("check_epoch", "[epochs]", [epochs])
+        return _core.checked_epoch(self._result, count, tol)

@@ -45,7 +45,7 @@ def _trainer_epoch() -> _core.Panel:
     if transformers.__version__.startswith("4."):
         raise Skip("its expected reading is known from transformers 5 on")
     epoch = token_xray.measure_epoch(_trainer, LENGTHS)
-    return _core.update_panel(_core.checked_epoch(epoch._core, 1, None), _core.Expectation())
+    return _core.update_panel(_core.checked_epoch(epoch._result, 1, None), _core.Expectation())
 
 
 def _accelerate_short_window() -> _core.Panel:
@@ -53,7 +53,7 @@ def _accelerate_short_window() -> _core.Panel:
     epoch = token_xray.measure_epoch(accelerate_epoch, [5] * 8)
     weights = [[(1 if i < 6 else 2 / _WINDOW) / 32] * 4 for i in range(8)]
     return _core.update_panel(
-        _core.checked_epoch(epoch._core, 1, None),
+        _core.checked_epoch(epoch._result, 1, None),
         _core.Expectation("short-window", weights),
         _core.Stage.gradient,
     )

@@ -19,7 +19,7 @@ class Runaway(BaseException):
 
 
 def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
@@ -28,7 +28,7 @@ def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
     return {id(storage): storage for storage in storages}
 
 
-class _Allocator(TorchDispatchMode):
+class _Allocator(TorchDispatchMode):  # type: ignore[misc]
     """Python cannot replace the allocator, so each new storage that an operator returns stands for
     one allocation. To fail it, the result is dropped."""
 
@@ -55,7 +55,7 @@ class _Allocator(TorchDispatchMode):
             if key in given or not (size := storage.nbytes()):
                 continue
             if self.injector.refuses(size, self.live, _in_backward()):
-                return size
+                return int(size)
             self.live += size
             weakref.finalize(storage, self._free, size).atexit = False  # type: ignore[misc]
         return 0
