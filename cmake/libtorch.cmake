@@ -1,5 +1,13 @@
 find_package(Torch REQUIRED GLOBAL)
 
+# ddp/gloo.cpp and ddp/reducer.cpp depend on parts of LibTorch that change between its releases.
+option(TOKEN_XRAY_UNTESTED_LIBTORCH "Try to build with a LibTorch other than 2.14" OFF)
+if(NOT Torch_VERSION MATCHES "^2\\.14(\\.|$)" AND NOT TOKEN_XRAY_UNTESTED_LIBTORCH)
+  message(FATAL_ERROR "Token X-ray needs LibTorch 2.14, but ${Torch_DIR} holds ${Torch_VERSION}. "
+    "Point CMAKE_PREFIX_PATH at 2.14, or try this one with -DTOKEN_XRAY_UNTESTED_LIBTORCH=ON. "
+    "docs/distributed.md says what may break.")
+endif()
+
 # What users link. Each folder that needs LibTorch adds its library to it.
 add_library(token_xray INTERFACE)
 add_library(TokenXray::TokenXray ALIAS token_xray)

@@ -20,7 +20,7 @@ set_source_files_properties(gloo.cpp PROPERTIES
   COMPILE_OPTIONS -idirafter${CMAKE_CURRENT_BINARY_DIR}/no_gloo)
 
 # These do without LibTorch's headers.
-set_source_files_properties(channel.cpp crew.cpp launch.cpp rank.cpp rank_process.cpp serve.cpp
+set_source_files_properties(descriptor.cpp launch.cpp local_ranks.cpp rank.cpp serve.cpp
                             PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 # A plain program with ranks, which the tests start under torchrun, on two hosts, and to kill it.

@@ -5,9 +5,10 @@
 #include <string>
 #include <vector>
 
-// LibTorch exports Gloo's code but ships none of its headers. These declarations are enough to
-// parse ProcessGroupGloo.hpp. They are not the real definitions, so nothing here may use them, and
-// only a c10d::ProcessGroup leaves this file.
+// LibTorch exports Gloo's code but ships none of its headers, and has no factory for this backend.
+// These declarations are enough to parse the ProcessGroupGloo.hpp of the release that
+// cmake/libtorch.cmake asks for. They are not the real definitions, so nothing here may use them,
+// and only a c10d::ProcessGroup leaves this file.
 #if !__has_include(<gloo/allreduce.h>)
 namespace gloo {
 class Context {
@@ -42,20 +43,16 @@ class Store {
 
 namespace xray {
 namespace detail {
-namespace {
 
 using Gloo = c10d::ProcessGroupGloo;
 
-/// The public sequence number also counts sends and receives, which ranks need not match in number.
-struct CollectiveCounter : Gloo {
-  static constexpr auto kMember = &CollectiveCounter::collectiveCounter_;
-};
-
-}  // namespace
+/// A hook replaces any other of the same id, so this is one that a step will not choose.
+constexpr int64_t kCountingHook = -0x78726179;
 
 struct Group {
-  c10::intrusive_ptr<Gloo> backend;
   c10::intrusive_ptr<c10d::ProcessGroup> group;
+  /// The group's hook counts here, and may outlive this object.
+  std::shared_ptr<std::atomic<int64_t>> calls;
 };
 
 std::shared_ptr<Group> join_group(c10d::Store& store, const Membership& membership) {
@@ -75,18 +72,19 @@ std::shared_ptr<Group> join_group(c10d::Store& store, const Membership& membersh
   for (const auto device : {c10::kCPU, c10::kCUDA}) {
     group->setBackend(device, c10d::ProcessGroup::BackendType::GLOO, backend);
   }
-  return std::make_shared<Group>(Group{backend, group});
+  // The group's own sequence number also counts sends and receives, which may differ between ranks.
+  const auto calls = std::make_shared<std::atomic<int64_t>>(0);
+  group->registerPreHook(kCountingHook, [calls](const c10d::PreHookArgs& call) {
+    if (call.name != c10d::HookOpName::SEND && call.name != c10d::HookOpName::RECV) ++*calls;
+  });
+  return std::make_shared<Group>(Group{group, calls});
 }
 
-std::shared_ptr<Group> join_local_group(const Descriptor& file, const Membership& membership) {
-  const auto store =
-      c10::make_intrusive<c10d::FileStore>("/proc/self/fd/" + std::to_string(file.get()), -1);
-  return join_group(*store, membership);
+std::shared_ptr<Group> join_local_group(const std::string& file, const Membership& membership) {
+  return join_group(*c10::make_intrusive<c10d::FileStore>(file, -1), membership);
 }
 
-int64_t collective_calls(const Rank& rank) {
-  return std::atomic_ref((*rank.state().backend).*CollectiveCounter::kMember).load();
-}
+int64_t collective_calls(const Rank& rank) { return *rank.state().calls; }
 
 std::string current_exception_text() {
   try {

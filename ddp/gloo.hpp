@@ -1,10 +1,8 @@
-// Process groups on Gloo, for sources that do without LibTorch's headers too.
+// Process groups on Gloo. This header needs none of LibTorch's.
 #pragma once
 
 #include <memory>
 #include <string>
-
-#include "ddp/channel.hpp"
 
 namespace c10d {
 class Store;
@@ -21,15 +19,15 @@ struct Membership {
   int world;
   /// Seconds, for connecting and for each collective.
   double timeout;
-  /// If not, the interface is torch.distributed's choice, which GLOO_SOCKET_IFNAME sets.
+  /// If false, torch.distributed chooses the network interface, by GLOO_SOCKET_IFNAME if it is set.
   bool loopback = true;
 };
 
 /// Returns once all ranks are connected. The store must be owned by an intrusive_ptr.
 std::shared_ptr<Group> join_group(c10d::Store& store, const Membership& membership);
 
-/// The same on loopback, with an open file as the store.
-std::shared_ptr<Group> join_local_group(const Descriptor& file, const Membership& membership);
+/// The same on loopback, with a file as the store.
+std::shared_ptr<Group> join_local_group(const std::string& file, const Membership& membership);
 
 /// The message of the exception being handled, without LibTorch's stack trace.
 std::string current_exception_text();

@@ -2,13 +2,12 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
 #include <map>
 #include <mutex>
 #include <set>
 
-#include "ddp/crew.hpp"
+#include "ddp/local_ranks.hpp"
 #include "ddp/serve.hpp"
 #include "ddp/torchrun.hpp"
 #include "xray/support/require.hpp"
@@ -17,7 +16,7 @@ namespace xray::detail {
 namespace {
 
 /// What a rank is told. A call is named by its scope (a test, or the name of a SharedRanks), its
-/// place and arguments, and the number of like calls before it in that scope.
+/// place and arguments, and the number of equal calls before it in that scope.
 struct Job {
   std::string call;
   std::string description;
@@ -41,7 +40,8 @@ struct Job {
   }
 };
 
-struct Ledger {
+/// This process's calls of run_on_ranks.
+struct CallLog {
   std::mutex mutex;
   std::map<std::string, int> counts;
   std::set<std::string> in_flight;
@@ -49,14 +49,14 @@ struct Ledger {
   int launches = 0;
 };
 
-Ledger& ledger() {
-  static Ledger instance;
+CallLog& call_log() {
+  static CallLog instance;
   return instance;
 }
 
 /// In a rank, its current job.
 Job& own_job() {
-  static Job job = Job::from(inheritance()->launcher.receive());
+  static Job job = Job::from(launcher_link()->next_job());
   return job;
 }
 
@@ -67,8 +67,8 @@ void enter_shared_scope(const std::string& name) {
   shared_scope = TestPlace{.name = name, .started = ++entries};
 }
 
-/// Unwinds a shared rank to its SharedRanks.
-struct Served {};
+/// Thrown in a rank of a SharedRanks, to return to the constructor and wait for the next job.
+struct JobDone {};
 
 bool on_main_thread() { return gettid() == getpid(); }
 
@@ -89,7 +89,7 @@ std::vector<std::string> test_arguments() {
 }
 
 /// An outcome is the results, or a failure after an empty first field.
-std::vector<std::string> results_of(const std::string& outcome) {
+std::vector<std::string> unpack_outcome(const std::string& outcome) {
   const Fields fields = unpack(outcome);
   if (!fields[0].empty()) return unpack(fields[0]);
   throw RankFailure(fields[1], static_cast<RankFailure::Kind>(std::stoi(fields[2])),
@@ -105,76 +105,70 @@ class Call {
         description_(text(launch.operation, " on ", world, " ranks at ", launch.place.file_name(),
                           ":", launch.place.line())) {
     const TestPlace scope = shared_scope.value_or(current_test().value_or(TestPlace{}));
-    kind_ = pack({scope.name, description_, text(launch.place.column()), launch.identity});
-    const std::lock_guard lock(ledger().mutex);
-    require(ledger().in_flight.insert(kind_).second, launch.operation,
+    signature_ = pack({scope.name, description_, text(launch.place.column()), launch.identity});
+    const std::lock_guard lock(call_log().mutex);
+    require(call_log().in_flight.insert(signature_).second, launch.operation,
             ": another thread is making this very call, and a rank could not tell the two apart. "
             "Make them one after the other, or give each its own seed.");
-    name_ = text(kind_, ledger().counts[text(kind_, scope.started)]++);
+    name_ = text(signature_, call_log().counts[text(signature_, scope.started)]++);
   }
 
   ~Call() {
-    const std::lock_guard lock(ledger().mutex);
-    ledger().in_flight.erase(kind_);
+    const std::lock_guard lock(call_log().mutex);
+    call_log().in_flight.erase(signature_);
   }
 
   std::vector<std::string> in_launcher() const {
-    const double timeout = launch_.ranks.timeout.count();
-    const Order order{launch_.operation, world_,      timeout, std::max(timeout, launch_.startup),
-                      test_arguments(),  packed_job()};
+    thread_local std::optional<LocalRanks> shared;
+    std::optional<LocalRanks> own;
+    std::optional<LocalRanks>& ranks = shared_scope ? shared : own;
+    if (!ranks) ranks.emplace();
     std::string outcome;
     try {
-      outcome = pack({pack(shared_scope ? shared_crew().run(order) : Crew().run(order))});
+      outcome = pack({pack(ranks->run(launch_.rules(world_), test_arguments(), packed_job()))});
     } catch (const RankFailure& failure) {
       outcome = pack({"", failure.what(), text(static_cast<int>(failure.kind())),
                       text(failure.rank()), failure.output()});
     }
-    const std::lock_guard lock(ledger().mutex);
-    return results_of(ledger().history[name_] = std::move(outcome));
+    const std::lock_guard lock(call_log().mutex);
+    return unpack_outcome(call_log().history[name_] = std::move(outcome));
   }
 
   std::vector<std::string> in_rank(const RankFunction& function) const {
     const Job& job = own_job();
     if (name_ == job.call) {
       serve(launch_, world_, job.store_prefix, function);
-      if (shared_scope) throw Served{};
+      if (shared_scope) throw JobDone{};
     } else if (const auto earlier = job.history.find(name_); earlier != job.history.end()) {
-      return results_of(earlier->second);
+      return unpack_outcome(earlier->second);
     } else if (job.on_main_thread && on_main_thread()) {
-      inheritance()->launcher.send(pack_state(
+      launcher_link()->report(
           {RankState::Phase::threw, 0,
            text("it was to run ", job.description,
-                ", but came to another call, or the same with "
-                "other arguments: ",
-                description_,
+                ", but came to another call, or the same with other arguments: ", description_,
                 ". A rank is this program started again, so the code before the call must do the "
-                "same each time, without random numbers or state from other tests.")}));
+                "same each time, without random numbers or state from other tests.")});
     }
     // Nothing after the call may run here. Another thread may yet come to the right one.
     for (;;) pause();
   }
 
  private:
-  static Crew& shared_crew() {
-    thread_local Crew crew;
-    return crew;
-  }
-
   std::string packed_job() const {
-    const std::lock_guard lock(ledger().mutex);
+    const std::lock_guard lock(call_log().mutex);
     return Job{name_,
                description_,
                shared_scope ? shared_scope->name : "",
-               text(++ledger().launches),
+               text(++call_log().launches),
                on_main_thread(),
-               ledger().history}
+               call_log().history}
         .packed();
   }
 
   const Launch& launch_;
   int world_;
   std::string description_;
-  std::string kind_;
+  std::string signature_;
   std::string name_;
 };
 
@@ -186,7 +180,7 @@ std::vector<std::string> run_on_ranks(const Launch& launch, const RankFunction& 
           ": a step that runs on ranks cannot start ranks of its own.");
   require_timeout(launch.operation, ranks.timeout.count());
   const std::optional<Torchrun> torchrun =
-      shared_scope || inheritance() != nullptr ? std::nullopt : find_torchrun(launch.operation);
+      shared_scope || launcher_link() != nullptr ? std::nullopt : find_torchrun(launch.operation);
   const int fallback = torchrun ? torchrun->world : 2;
   const int world = ranks.world.value_or(ranks.split.empty() ? fallback : ranks.split.size());
   require(ranks.split.empty() || ranks.split.size() == world, launch.operation,
@@ -195,18 +189,18 @@ std::vector<std::string> run_on_ranks(const Launch& launch, const RankFunction& 
 
   require_world(launch.operation, world);
   const Call call(launch, world);
-  return inheritance() == nullptr ? call.in_launcher() : call.in_rank(function);
+  return launcher_link() == nullptr ? call.in_launcher() : call.in_rank(function);
 }
 
 SharedRanks::SharedRanks(const std::string& name,
                          const std::function<void(const std::string&)>& rerun) {
-  while (inheritance() != nullptr && !own_job().shared_name.empty()) {
+  while (launcher_link() != nullptr && !own_job().shared_name.empty()) {
     enter_shared_scope(own_job().shared_name);
     try {
       rerun(own_job().shared_name);
       _exit(EXIT_SUCCESS);
-    } catch (const Served&) {
-      own_job() = Job::from(inheritance()->launcher.receive());
+    } catch (const JobDone&) {
+      own_job() = Job::from(launcher_link()->next_job());
     }
   }
   enter_shared_scope(name);

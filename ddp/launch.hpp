@@ -6,8 +6,6 @@
 
 #include <functional>
 #include <source_location>
-#include <string>
-#include <vector>
 
 #include "token_xray/ranks.hpp"
 #include "xray/ranks/rank_states.hpp"
@@ -22,6 +20,8 @@ struct Launch {
   std::source_location place = std::source_location::current();
   /// Ranks have this long to reach the call, or the timeout if that is longer.
   double startup = kStartupSeconds;
+
+  RunRules rules(int world) const { return {operation, world, ranks.timeout.count(), startup}; }
 };
 
 using RankFunction = std::function<std::string(Rank&)>;

@@ -1,11 +1,11 @@
 #include "ddp/serve.hpp"
 
 #include <cstdio>
-#include <future>
 #include <iostream>
 
 #include "ddp/gloo.hpp"
-#include "ddp/rank_process.hpp"
+#include "ddp/local_ranks.hpp"
+#include "xray/ranks/exchange.hpp"
 
 namespace xray::detail {
 namespace {
@@ -17,26 +17,6 @@ thread_local bool inside = false;
 int failed_assertions() {
   return test_place == nullptr ? 0 : test_place().value_or(TestPlace{}).failures;
 }
-
-/// Reports each new collective call, so that the launcher can tell who waits for whom.
-class Heartbeat {
- public:
-  Heartbeat(Channel& launcher, const Rank& rank)
-      : beating_(std::async(std::launch::async, [&, stop = stop_.get_future()] {
-          int64_t reported = 0;
-          while (stop.wait_for(std::chrono::milliseconds(20)) == std::future_status::timeout) {
-            const int64_t calls = collective_calls(rank);
-            if (std::exchange(reported, calls) != calls) {
-              launcher.send(pack_state({Phase::running, calls}));
-            }
-          }
-        })) {}
-  ~Heartbeat() { stop_.set_value(); }
-
- private:
-  std::promise<void> stop_;
-  std::future<void> beating_;
-};
 
 }  // namespace
 
@@ -63,27 +43,27 @@ bool in_step() { return inside; }
 
 void serve(const Launch& launch, int world, const std::string& prefix,
            const RankFunction& function) {
-  Inheritance& own = *inheritance();
+  const LauncherLink& own = *launcher_link();
   // What a rank prints just before a crash must not be lost in a buffer.
   std::cout << std::flush << std::unitbuf;
   std::fflush(stdout);
   std::setvbuf(stdout, nullptr, _IONBF, 0);
-  own.launcher.send(pack_state({Phase::running}));
+  own.report({Phase::running});
 
   static std::optional<Rank> rank;
   rank.reset();
   RankState state{Phase::threw};
   try {
-    // Longer than the launcher waits, since it knows better which rank is to blame.
-    const double patience = 2 * (launch.startup + launch.ranks.timeout.count());
-    rank.emplace(join_local_group(own.store, {prefix, own.index, world, patience}), own.index,
+    const double timeout = launch.rules(world).outer_timeout();
+    rank.emplace(join_local_group(own.store.path(), {prefix, own.index, world, timeout}), own.index,
                  world, launch.ranks.split);
-    const Heartbeat heartbeat(own.launcher, *rank);
+    const CallReporter reporter([] { return collective_calls(*rank); },
+                                [&](int64_t calls) { own.report({Phase::running, calls}); });
     state = attempt(function, *rank);
   } catch (...) {
     state.detail = current_exception_text();
   }
-  own.launcher.send(pack_state(state));
+  own.report(state);
 }
 
 }  // namespace xray::detail

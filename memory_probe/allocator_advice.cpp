@@ -20,7 +20,7 @@ std::vector<std::string> reading_order(const Installation& installation) {
   return {kCudaVariable};
 }
 
-/// Cut at the commas outside brackets. As in LibTorch, white space counts for nothing.
+/// Splits the value at the commas outside brackets. As in LibTorch, white space is ignored.
 Options options_in(const std::string& value) {
   Options options(1);
   bool in_list = false;
@@ -43,8 +43,8 @@ bool has_key(const Options& options, std::string_view option) {
                              [&](const auto& own) { return key_of(own) == key_of(option); });
 }
 
-/// The usual slips undone: `=` for `:`, a truth value in the wrong case, and quotes that a shell or
-/// an environment file has left in.
+/// Corrects the usual mistakes: `=` for `:`, a truth value in the wrong case, and quotes that a
+/// shell or an environment file has left in.
 std::string respelled(std::string option) {
   std::erase_if(option, [](char letter) { return letter == '"' || letter == '\''; });
   std::ranges::replace(option, '=', ':');
@@ -92,7 +92,7 @@ class Adviser {
       in_force_ = options_in(variables_.at(*advice_.obeyed));
       // Of two options with one key, the parser keeps the later.
       for (const std::string& option : in_force_) keep(*advice_.obeyed, option, true);
-      // Cutting into options has hidden any stray comma.
+      // Splitting dropped any extra comma, so the whole value is checked too.
       const std::string& whole = variables_.at(*advice_.obeyed);
       if (advice_.problems.empty() && check_(whole)) {
         advice_.problems.push_back(text(*advice_.obeyed, " is refused: ", *check_(whole), "."));

@@ -43,7 +43,8 @@ using OptionCheck = std::function<std::optional<std::string>(const std::string& 
 
 AllocatorAdvice advise(const Installation& installation, const OptionCheck& check);
 
-/// Such as "2.9.1+cu128". Throws std::invalid_argument for anything else.
+/// The major and minor number of a version such as "2.9.1+cu128". Throws std::invalid_argument for
+/// anything else.
 std::pair<int, int> torch_release(const std::string& version);
 
 /// The value in quotes, with control characters made visible.

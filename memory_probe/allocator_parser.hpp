@@ -12,7 +12,7 @@ namespace xray::detail {
 /// This LibTorch, platform and environment. Without an accelerator the vendor is NVIDIA.
 Installation this_installation();
 
-/// Such as "cuda, 2 devices". Nothing if this LibTorch is built for CPUs only.
+/// Such as "cuda, devices: 2". Nothing if this LibTorch is built for CPUs only.
 std::optional<std::string> accelerator_name();
 
 /// The setting that LibTorch took from the environment, or nothing if it refuses it. Call this

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "memory_probe/peak_gauge.hpp"
+#include "memory_probe/peak_tracker.hpp"
 #include "memory_probe/recovery.hpp"
 #include "xray/support/format.hpp"
 #include "xray/support/require.hpp"
@@ -45,7 +45,7 @@ int64_t most_rows(const Plan& plan) {
   return static_cast<int64_t>(rows);
 }
 
-/// One update's gradient, on one rank of any number.
+/// Computes one update's gradient, alone or as one of several ranks.
 class Update {
  public:
   Update(std::string_view operation, torch::nn::Module& model, const std::vector<int64_t>& lengths,
@@ -105,7 +105,8 @@ class Update {
     return tensors[0].cpu();
   }
 
-  /// In place. A parameter that no rank used keeps no gradient, so that optimizers skip it.
+  /// Sums over the ranks, in place. A parameter that no rank used keeps no gradient, so that
+  /// optimizers skip it.
   void sum_gradients() {
     const std::vector<torch::Tensor> parameters = detail::distinct_parameters(model_);
     std::vector<int64_t> used;
@@ -132,7 +133,7 @@ class Update {
   double mean_ = 0;
 };
 
-/// Moves on to the first divisor that takes `whole` below `failed` rows, if that leaves one.
+/// Sets the smallest divisor for which whole / divisor < failed. False if one row has failed.
 bool next_divisor(int64_t whole, int64_t failed, int64_t& divisor) {
   if (failed <= 1) return false;
   divisor = whole / failed + 1;

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <sstream>
 
-#include "memory_probe/peak_gauge.hpp"
+#include "memory_probe/peak_tracker.hpp"
 #include "xray/support/format.hpp"
 #include "xray/support/require.hpp"
 
@@ -39,7 +39,7 @@ int64_t saved_bytes(const std::function<void(torch::serialize::OutputArchive&)>&
   return storage_bytes(tensors);
 }
 
-/// One parameter's state at a time, so that the copy stays small.
+/// Saves one parameter's state at a time, so that the copy stays small.
 int64_t state_bytes(const Optimizers& optimizers) {
   int64_t bytes = 0;
   for (const torch::optim::Optimizer* optimizer : optimizers) {
@@ -51,8 +51,8 @@ int64_t state_bytes(const Optimizers& optimizers) {
   return bytes;
 }
 
-/// The most that the gradients hold at once. They are gone by the end of most steps, so this looks
-/// each time that one arrives.
+/// The most that the gradients hold at once. They are gone by the end of most steps, so this adds
+/// them up each time that one arrives.
 class GradientPeak {
  public:
   explicit GradientPeak(std::vector<torch::Tensor> parameters)
@@ -78,7 +78,7 @@ class GradientPeak {
     const std::lock_guard lock(mutex_);
     int64_t held = storage_bytes(detail::gradients_of(parameters_));
     if (gradient.defined() && !parameters_[i].grad().defined()) {
-      // What arrives may be a view of something larger or smaller; what is kept is not.
+      // The incoming gradient may be a view of a storage of another size, but `.grad` will not be.
       held += gradient.is_sparse() ? storage_bytes({gradient})
                                    : static_cast<int64_t>(gradient.nbytes());
     }
@@ -106,15 +106,15 @@ MemoryUse measure_memory(const torch::nn::Module& model, const Optimizers& optim
 
   MemoryUse use;
   {
-    detail::PeakGauge gauge(device);
+    detail::PeakTracker tracker(device);
     for (int i = 0; i < options.warmup; ++i) step();
     const GradientPeak gradients(parameters);
-    gauge.restart();
+    tracker.restart();
     for (int i = 0; i < options.steps; ++i) step();
     use.gradient_bytes = gradients.bytes();
-    use.peak_bytes = gauge.peak_bytes(model, older_state);
-    use.allocations_per_step = static_cast<double>(gauge.allocations()) / options.steps;
-    use.device = gauge.device_memory();
+    use.peak_bytes = tracker.peak_bytes(model, older_state);
+    use.allocations_per_step = static_cast<double>(tracker.allocations()) / options.steps;
+    use.device = tracker.device_memory();
   }
   require(use.allocations_per_step > 0, "measure_memory: the step allocated nothing on ", device,
           ". It must run the model on that device and, on a CPU, in the calling thread.");

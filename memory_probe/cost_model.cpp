@@ -6,7 +6,7 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "memory_probe/peak_gauge.hpp"
+#include "memory_probe/peak_tracker.hpp"
 #include "memory_probe/recovery.hpp"
 #include "xray/support/require.hpp"
 
@@ -41,7 +41,8 @@ std::vector<double> terms_at(const CostTerms& terms, BatchShape shape, size_t co
   return values;
 }
 
-/// [shapes, terms]. Refuses shapes that cannot determine every coefficient.
+/// Has a row for each shape and a column for each term. Refuses shapes that cannot determine every
+/// coefficient.
 torch::Tensor design_matrix(std::string_view operation, const std::vector<BatchShape>& shapes,
                             const CostTerms& terms) {
   const size_t count = term_count(operation, terms);
@@ -80,21 +81,21 @@ std::vector<double> solve(const torch::Tensor& design) {
 }
 
 /// Sets the model's gradients aside, and gives them back together with the generator's state.
-class Untouched {
+class SavedState {
  public:
-  Untouched(const torch::nn::Module& model, torch::Device device)
+  SavedState(const torch::nn::Module& model, torch::Device device)
       : parameters_(model.parameters()),
         gradients_(detail::gradients_of(parameters_)),
         generator_(at::globalContext().defaultGenerator(device)),
         random_state_(generator_.get_state()) {
     for (const torch::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
   }
-  ~Untouched() {
+  ~SavedState() {
     for (size_t i = 0; i < parameters_.size(); ++i) parameters_[i].mutable_grad() = gradients_[i];
     generator_.set_state(random_state_);
   }
-  Untouched(const Untouched&) = delete;
-  Untouched& operator=(const Untouched&) = delete;
+  SavedState(const SavedState&) = delete;
+  SavedState& operator=(const SavedState&) = delete;
 
  private:
   std::vector<torch::Tensor> parameters_;
@@ -185,13 +186,13 @@ double CostModel::peak_bytes(BatchShape shape) const {
 double measure_peak(torch::nn::Module& model, const ShapeLoss& loss, BatchShape shape) {
   require_shape("measure_peak", shape);
   const torch::Device device = detail::device_of("measure_peak", model);
-  const Untouched untouched(model, device);
+  const SavedState saved(model, device);
   const torch::AutoGradMode gradients_on(true);
-  detail::PeakGauge gauge(device);
+  detail::PeakTracker tracker(device);
   loss(shape).backward();
-  gauge.restart();
+  tracker.restart();
   loss(shape).backward();
-  return static_cast<double>(gauge.peak_bytes(model));
+  return static_cast<double>(tracker.peak_bytes(model));
 }
 
 CostModel calibrate_cost(torch::nn::Module& model, const ShapeLoss& loss,
@@ -214,11 +215,11 @@ CostModel calibrate_cost(torch::nn::Module& model, const ShapeLoss& loss,
   }
   coefficients = broadcast(*group, coefficients, device);
   if (!coefficients.empty()) return CostModel(coefficients, terms);
-  const auto letters =
+  const auto message =
       broadcast(*group, std::vector<uint8_t>(reason.begin(), reason.end()), device);
   if (failure) std::rethrow_exception(failure);
   throw std::runtime_error("calibrate_cost failed on rank 0: " +
-                           std::string(letters.begin(), letters.end()));
+                           std::string(message.begin(), message.end()));
 }
 
 }  // namespace xray

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "memory_probe/meter.hpp"
+#include "memory_probe/allocation_counter.hpp"
 
 namespace xray::detail {
 

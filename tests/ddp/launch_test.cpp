@@ -2,13 +2,15 @@
 
 #include <gmock/gmock.h>
 #include <sys/wait.h>
+#include <torch/types.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <future>
 #include <iostream>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "ddp/rank_process.hpp"
+#include "ddp/local_ranks.hpp"
 #include "token_xray/ranks_gtest.hpp"
 
 namespace {
@@ -25,7 +27,7 @@ using xray::detail::run_on_ranks;
 using Kind = RankFailure::Kind;
 
 bool has_children() { return waitpid(-1, nullptr, WNOHANG) != -1; }
-bool is_rank() { return xray::detail::inheritance() != nullptr; }
+bool is_rank() { return xray::detail::launcher_link() != nullptr; }
 
 std::string sum_of_indices(Rank& rank) {
   return std::to_string(rank.index()) + ":" +
@@ -119,6 +121,38 @@ TEST(Launch, SharedRanksKeepTheirProcessesAndSurviveAFailure) {
   EXPECT_EQ(shared("one"), process + " one 0:0");
   EXPECT_THROW(shared("bad"), RankFailure);
   EXPECT_FALSE(has_children());
+}
+
+TEST(Launch, OnePlaceMayLaunchAgainWithAnotherIdentity) {
+  const auto twice = [](const std::string&) {
+    std::string so_far;
+    for (const char* identity : {"first", "second"}) {
+      so_far = run_on_ranks({"run", {.world = 1}, identity},
+                            [&](Rank&) { return so_far + identity; })[0];
+    }
+    return so_far;
+  };
+  {
+    const xray::detail::SharedRanks ranks("twice", twice);
+    EXPECT_EQ(twice(""), "firstsecond");
+  }
+  EXPECT_EQ(twice(""), "firstsecond");
+  // A failure ends the shared processes, which later tests must not find.
+  const xray::detail::SharedRanks ranks("end", [](const std::string&) {});
+  failure_of({"run", {.world = 1}}, sum_of_indices);
+}
+
+TEST(Launch, CountsCollectiveCallsButNotSendsAndReceives) {
+  const auto counts = run_on_ranks({"run"}, [](Rank& rank) {
+    std::vector<torch::Tensor> values{torch::ones({1})};
+    c10d::ProcessGroup& group = rank.group();
+    (rank.index() == 0 ? group.send(values, 1, 0) : group.recv(values, 0, 0))->wait();
+    group.broadcast(values)->wait();
+    group.barrier()->wait();
+    rank.sum(1);
+    return std::to_string(xray::detail::collective_calls(rank));
+  });
+  EXPECT_THAT(counts, ElementsAre("3", "3"));
 }
 
 TEST(FailingRank, Throws) {

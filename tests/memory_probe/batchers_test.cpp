@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "ddp/launch.hpp"
-#include "memory_probe/meter.hpp"
+#include "memory_probe/allocation_counter.hpp"
 #include "tests/memory_probe/warnings.hpp"
 #include "token_xray/gtest.hpp"
 #include "token_xray/ranks_gtest.hpp"

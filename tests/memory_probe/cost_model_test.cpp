@@ -1,6 +1,6 @@
 #include "token_xray/cost_model.hpp"
 
-#include "memory_probe/meter.hpp"
+#include "memory_probe/allocation_counter.hpp"
 #include "tests/memory_probe/warnings.hpp"
 
 namespace {
@@ -89,7 +89,8 @@ TEST(Calibration, LeavesOutAShapeThatDoesNotFit) {
   const auto loss = [&](BatchShape shape) {
     return model(torch::ones({shape.rows, shape.length, 8})).square().sum();
   };
-  const xray::detail::Meter limit([](int64_t bytes, int64_t) { return bytes == 4 * 96 * 8 * 4; });
+  const xray::detail::AllocationCounter limit(
+      [](int64_t bytes, int64_t) { return bytes == 4 * 96 * 8 * 4; });
   xray::calibrate_cost(*model, loss, kShapes);
   EXPECT_THAT(warnings.take(), ElementsAre(HasSubstr("4 x 96 ran out of memory")));
 }

@@ -1,6 +1,6 @@
 // The predictive batcher against real peaks, on an ordinary LLaMA.
-#include "memory_probe/meter.hpp"
-#include "memory_probe/peak_gauge.hpp"
+#include "memory_probe/allocation_counter.hpp"
+#include "memory_probe/peak_tracker.hpp"
 #include "probe_model/probe_state.hpp"
 #include "tests/memory_probe/steps.hpp"
 #include "tests/memory_probe/warnings.hpp"
@@ -43,15 +43,15 @@ TEST_P(Prediction, KeepsAnUpdateUnderItsBudget) {
     return loss({std::ssize(records), length_of(std::ranges::max(records, {}, length_of))});
   };
   Warnings warnings;
-  const xray::detail::PeakGauge gauge(torch::kCPU);
+  const xray::detail::PeakTracker tracker(torch::kCPU);
 
   const xray::CostModel cost =
       xray::calibrate_cost(model, loss_on_shape, {{1, 64}, {4, 64}, {2, 128}, {1, 256}});
   const xray::PredictiveBatcher batcher(cost, budget_bytes, {.safety = 0.9});
   batcher.backward(model, lengths, summed_loss);
 
-  EXPECT_LE(gauge.peak_bytes(model), budget_bytes);
-  EXPECT_GT(gauge.peak_bytes(model), 0.7 * budget_bytes);
+  EXPECT_LE(tracker.peak_bytes(model), budget_bytes);
+  EXPECT_GT(tracker.peak_bytes(model), 0.7 * budget_bytes);
   EXPECT_THAT(warnings.take(), testing::IsEmpty());
 }
 

@@ -57,8 +57,8 @@ bool replays_onto_gradient(const FaultLog& log) {
   return false;
 }
 
-/// Whether every micro-batch that the recovery made carries the whole weight of one that the step
-/// makes without a fault.
+/// Whether each of the smaller micro-batches of the retry has the total weight that a full-size one
+/// has in the run without a fault.
 bool parts_weigh_as_wholes(const FaultLog& clean, const FaultLog& log, const Sums& measured,
                            const Sums& intended, double tolerance) {
   bool any = false;

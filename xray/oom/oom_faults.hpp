@@ -12,13 +12,13 @@ namespace xray::detail {
 
 /// Worded as CUDA's allocator words it, because libraries recognise the error by its text.
 std::string injected_error_text(int64_t bytes);
-/// For the exception that stops a step which will not stop.
+/// For the exception that ends a step which keeps calling the model after a fault.
 std::string runaway_error_text();
 
 /// One call of the model.
 struct SweptPass {
   std::vector<int> sequences;
-  /// Padding included.
+  /// The number of token positions, padding included.
   int64_t positions = 0;
   /// The number of its first allocation, and of the first in the backward pass after it, or 0.
   int64_t first_allocation = 0;
@@ -34,14 +34,14 @@ struct FaultLog {
   int64_t allocations = 0;
   int64_t peak = 0;
   int64_t faults = 0;
-  /// The step had to be helped, or forced, to its end.
+  /// The step kept retrying, and ended only because the faults stopped or an exception stopped it.
   bool endless = false;
 };
 
 struct FaultPlan {
   OomFault fault;
   int64_t max_faults = 0;
-  /// Forward passes in a row without a fault.
+  /// The most forward passes that may follow a fault without another fault.
   int64_t max_passes = 0;
   /// A pass of one sequence, or of no more positions than this, cannot be made smaller.
   int64_t longest = 0;
@@ -61,7 +61,7 @@ class Injector {
   void pause() { phase_ = Phase::outside; }
   /// Whether the next pass follows a fault. Only then does begin_pass look at `has_gradient`.
   bool recovering() const { return !log_.passes.empty() && log_.passes.back().failed; }
-  /// False if the step has run away, and must be stopped with an exception.
+  /// False if the step has exceeded max_passes, and must be stopped with an exception.
   bool begin_pass(std::vector<int> sequences, int64_t positions, bool has_gradient);
   /// Whether to fail an allocation of `bytes` when the run already holds `live`.
   bool refuses(int64_t bytes, int64_t live, bool in_backward);

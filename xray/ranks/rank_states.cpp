@@ -1,8 +1,5 @@
 #include "xray/ranks/rank_states.hpp"
 
-#include <algorithm>
-#include <cstring>
-
 #include "xray/support/require.hpp"
 
 namespace xray::detail {
@@ -11,6 +8,7 @@ namespace {
 using Phase = RankState::Phase;
 using Kind = RankFailure::Kind;
 
+constexpr int kMaxLocalRanks = 64;
 constexpr double kMaxTimeout = 1e6;
 
 std::string calls_of(const RankState& state) {
@@ -37,7 +35,16 @@ std::string summary(const RankState& state) {
   return "no answer";
 }
 
-/// One line for each run of ranks in the same state.
+std::string lateness(Phase phase, double waited) {
+  if (phase == Phase::starting) return text("did not reach the step within ", waited, " s.");
+  if (phase == Phase::silent) {
+    return "gave no answer: it crashed, was killed, is frozen or never made this call.";
+  }
+  return text("did not finish the step within ", waited,
+              " s. If it is slow and not stuck, raise the timeout.");
+}
+
+/// One line for each range of ranks that are in the same state.
 std::string overview(const std::vector<RankState>& states) {
   std::string lines;
   for (size_t first = 0, last = 0; first < states.size(); first = ++last) {
@@ -49,44 +56,15 @@ std::string overview(const std::vector<RankState>& states) {
   return lines;
 }
 
-class Inquiry {
- public:
-  Inquiry(const std::vector<RankState>& states, const Watch& watch)
-      : states_(states), watch_(watch) {}
-
-  /// Of the ranks that match, the one that has made the fewest calls: the others wait for it.
-  template <class Matches>
-  std::optional<int> hindmost(const Matches& matches) const {
-    std::optional<int> found;
-    for (size_t r = 0; r < states_.size(); ++r) {
-      if (matches(states_[r]) && (!found || states_[r].calls < states_[*found].calls)) found = r;
-    }
-    return found;
+/// Of the ranks that match, the one that has made the fewest calls: the others wait for it.
+template <class Matches>
+std::optional<int> furthest_behind(const std::vector<RankState>& states, const Matches& matches) {
+  std::optional<int> found;
+  for (size_t r = 0; r < states.size(); ++r) {
+    if (matches(states[r]) && (!found || states[r].calls < states[*found].calls)) found = r;
   }
-
-  std::optional<int> in(Phase phase) const {
-    return hindmost([&](const RankState& state) { return state.phase == phase; });
-  }
-
-  RankFailure failure(Kind kind, int rank, const std::string& what,
-                      std::optional<int> other = {}) const {
-    return {text(watch_.operation, ": rank ", rank, " of ", states_.size(), " ", what,
-                 overview(states_), other ? output_of(*other) : "", output_of(rank)),
-            kind, rank, states_[rank].output};
-  }
-
- private:
-  std::string output_of(int rank) const {
-    const std::string& output = states_[rank].output;
-    return output.empty() ? "" : text("\nThe end of rank ", rank, "'s output:\n", output);
-  }
-
-  const std::vector<RankState>& states_;
-  const Watch& watch_;
-};
-
-constexpr std::string_view kSameCalls =
-    "Every rank must make the same collective calls in the same order, even one that has no data.";
+  return found;
+}
 
 }  // namespace
 
@@ -101,69 +79,76 @@ void require_timeout(std::string_view operation, double seconds) {
           ": the timeout must be above 0 and at most a million seconds, but is ", seconds, ".");
 }
 
-std::string how_it_ended(int code, bool reached_step) {
-  return (code < 0 ? text("was ended by signal ", -code, " (", strsignal(-code), ")")
-                   : text("exited with status ", code)) +
-         (reached_step ? " during the step." : " before it reached the step.");
+std::string pack_state(const RankState& state) {
+  return pack(
+      {std::to_string(static_cast<int>(state.phase)), std::to_string(state.calls), state.detail});
+}
+
+RankState unpack_state(std::string_view packed) {
+  Fields fields = unpack(packed);
+  return {static_cast<RankState::Phase>(std::stoi(fields.at(0))), std::stoll(fields.at(1)),
+          std::move(fields.at(2))};
 }
 
 bool lost_a_peer(const RankState& state) {
   return state.phase == Phase::threw && state.detail.find("gloo/transport") != std::string::npos;
 }
 
-std::optional<RankFailure> blame(const std::vector<RankState>& states, const Watch& watch) {
-  const Inquiry inquiry(states, watch);
-  if (const auto rank = inquiry.in(Phase::died)) {
-    // Gloo aborts the process that is sent more data than its own call expects.
-    const bool mismatch = states[*rank].output.find("gloo::EnforceNotMet") != std::string::npos;
-    return inquiry.failure(
-        mismatch ? Kind::out_of_step : Kind::died, *rank,
-        states[*rank].detail +
-            (mismatch ? text(" Its collective call did not match its peer's. ", kSameCalls) : ""));
-  }
-
-  const auto threw = [&](int rank) {
-    return inquiry.failure(Kind::threw, rank, "threw: " + states[rank].detail);
+std::optional<Fields> results_of(const std::vector<RankState>& states, const RunRules& rules,
+                                 std::optional<double> waited) {
+  const auto in = [&](Phase phase) {
+    return furthest_behind(states, [&](const RankState& state) { return state.phase == phase; });
   };
-  if (const auto rank = inquiry.hindmost([](const RankState& state) {
-        return state.phase == Phase::threw && !lost_a_peer(state);
-      })) {
-    return threw(*rank);
-  }
+  const auto output_of = [&](int rank) {
+    const std::string& output = states[rank].output;
+    return output.empty() ? "" : text("\nThe end of rank ", rank, "'s output:\n", output);
+  };
+  const auto failure = [&](Kind kind, int rank, const std::string& what, int other = -1) {
+    return RankFailure(text(rules.operation, ": rank ", rank, " of ", states.size(), " ", what,
+                            overview(states), other < 0 ? "" : output_of(other), output_of(rank)),
+                       kind, rank, states[rank].output);
+  };
 
-  const bool at_rest = std::ranges::all_of(states, [](const RankState& state) {
-    return state.phase == Phase::finished || state.phase == Phase::threw;
+  if (const auto rank = in(Phase::died)) {
+    const RankState& dead = states[*rank];
+    // Gloo aborts the process that is sent more data than its own call expects.
+    if (dead.output.find("gloo::EnforceNotMet") == std::string::npos) {
+      throw failure(Kind::died, *rank, dead.detail);
+    }
+    throw failure(Kind::out_of_step, *rank,
+                  text(dead.detail, " Its collective call did not match its peer's. ", kSameCalls));
+  }
+  const auto threw_first = furthest_behind(states, [](const RankState& state) {
+    return state.phase == Phase::threw && !lost_a_peer(state);
   });
-  const auto cut_off = inquiry.in(Phase::threw);
-  const auto done = inquiry.in(Phase::finished);
-  if (done && (watch.exact_calls || watch.waited || cut_off)) {
-    const auto ahead = inquiry.hindmost([&](const RankState& state) {
+  if (threw_first)
+    throw failure(Kind::threw, *threw_first, "threw: " + states[*threw_first].detail);
+
+  // From here on, a rank that threw has only lost its peer, and the cause lies with another.
+  const auto cut_off = in(Phase::threw);
+  const auto done = in(Phase::finished);
+  if (done && (rules.exact_calls || waited || cut_off)) {
+    const auto ahead = furthest_behind(states, [&](const RankState& state) {
       return state.calls > states[*done].calls &&
-             (watch.exact_calls || state.phase != Phase::finished);
+             (rules.exact_calls || state.phase != Phase::finished);
     });
     if (ahead) {
-      return inquiry.failure(Kind::out_of_step, *done,
-                             text("finished after ", calls_of(states[*done]), ", but rank ", *ahead,
-                                  " had begun ", states[*ahead].calls, ". ", kSameCalls),
-                             ahead);
+      throw failure(Kind::out_of_step, *done,
+                    text("finished after ", calls_of(states[*done]), ", but rank ", *ahead,
+                         " had begun ", states[*ahead].calls, ". ", kSameCalls),
+                    *ahead);
     }
   }
-  if (at_rest) return cut_off ? std::optional(threw(*cut_off)) : std::nullopt;
-  if (!watch.waited) return std::nullopt;
-
-  if (const auto rank = inquiry.in(Phase::starting)) {
-    return inquiry.failure(Kind::timed_out, *rank,
-                           text("did not reach the step within ", *watch.waited, " s."));
+  for (const Phase phase : {Phase::starting, Phase::silent, Phase::stopped, Phase::running}) {
+    const auto rank = in(phase);
+    if (!rank) continue;
+    if (!waited) return std::nullopt;
+    throw failure(Kind::timed_out, *rank, lateness(phase, *waited));
   }
-  if (const auto rank = inquiry.in(Phase::silent)) {
-    return inquiry.failure(
-        Kind::timed_out, *rank,
-        "gave no answer: it crashed, was killed, is frozen or never made this call.");
-  }
-  const auto stopped = inquiry.in(Phase::stopped);
-  return inquiry.failure(Kind::timed_out, stopped ? *stopped : *inquiry.in(Phase::running),
-                         text("did not finish the step within ", *watch.waited,
-                              " s. If it is slow and not stuck, raise the timeout."));
+  if (cut_off) throw failure(Kind::threw, *cut_off, "threw: " + states[*cut_off].detail);
+  Fields results(states.size());
+  std::ranges::transform(states, results.begin(), &RankState::detail);
+  return results;
 }
 
 }  // namespace xray::detail

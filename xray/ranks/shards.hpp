@@ -10,7 +10,7 @@
 
 namespace xray::detail {
 
-/// The tokens of one forward pass, as runs of places in Layout::slots.
+/// The tokens of one forward pass, as ranges of indices into Layout::slots, here called places.
 using Fed = std::vector<Run>;
 
 /// Recognises any piece of a sequence in the ids of a forward pass.
@@ -25,7 +25,7 @@ class TokenFinder {
 
   int64_t vocab_;
   std::vector<int> starts_;
-  /// The only place of each id, and of the first id of each pair. Negative if there is not one.
+  /// The place of each id, and of the first id of each pair. Negative unless it occurs just once.
   std::vector<int> by_id_;
   std::vector<int> by_pair_;
 };

@@ -26,9 +26,9 @@ _ENDING_SECONDS = 10
 _PROGRAM = """
 import importlib, os, signal, sys, threading
 def end_with_launcher():
-    os.read(lifeline, 1)
+    os.read(launcher, 1)
     os.kill(os.getpid(), signal.SIGTERM)
-lifeline = os.dup(0)
+launcher = os.dup(0)
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 threading.Thread(target=end_with_launcher, daemon=True).start()
 sys.path[:] = sys.argv.pop(1).split(os.pathsep)
@@ -45,8 +45,11 @@ class Job:
     # The launcher's modules, some of which a test runner has imported from outside sys.path.
     module_files: dict[str, str | None]
     arguments: list[str]
-    # Imported once for all ranks.
+    # The supervisor imports this module once, before it forks the ranks.
     shared_module: str
+
+    def rules(self) -> _core.RunRules:
+        return _core.run_rules(self.operation, self.world, self.timeout)
 
 
 @contextmanager
@@ -90,8 +93,8 @@ def end_of(file: IO[bytes]) -> bytes:
 def _pickled(operation: str, function: Callable[[], str]) -> bytes:
     import cloudpickle
 
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]  # cloudpickle has no types.
+        def reducer_override(self, value: object) -> object:
             # cloudpickle may drop the file's name, which a rank's traceback needs.
             if isinstance(value, CodeType):
                 return marshal.loads, (marshal.dumps(value),)
@@ -136,21 +139,21 @@ def run_on_ranks(
     pickled = _pickled(operation, function)
     job = Job(operation, world, timeout, pickled, _module_files(), sys.argv, shared_module)
     # These files have no names, so nothing can leave them behind.
-    with tempfile.TemporaryFile() as letter, tempfile.TemporaryFile() as output:
-        pickle.dump(job, letter)
-        letter.flush()
-        reply_at = letter.tell()
-        streams = {"stdout": output, "stderr": output, "pass_fds": [letter.fileno()]}
-        with started("token_xray._ranks.supervisor", [str(letter.fileno())], **streams) as crew:
-            # The crew keeps the time itself, once it has started.
-            wait_at_most(crew, 2 * max(timeout, _core.STARTUP_SECONDS) + 2 * timeout)
-        if crew.returncode != 0:
-            printed = end_of(output).decode(errors="replace")
-            how = _core.how_it_ended(crew.returncode, False)
-            message = f"{operation}: the process that starts rank 0 {how}\n{printed}"
-            raise RankFailure(message, "died", 0, printed)
-        letter.seek(reply_at)
-        outcome = pickle.load(letter)
+    with tempfile.TemporaryFile() as job_file, tempfile.TemporaryFile() as output:
+        pickle.dump(job, job_file)
+        job_file.flush()
+        reply_at = job_file.tell()
+        descriptor = job_file.fileno()
+        streams = {"stdout": output, "stderr": output, "pass_fds": [descriptor]}
+        with started("token_xray._ranks.supervisor", [str(descriptor)], **streams) as process:
+            wait_at_most(process, job.rules().outer_timeout())
+        if process.returncode != 0:
+            supervisor = _core.Supervisor(job.rules(), now=0)
+            supervisor.printed(0, end_of(output))
+            supervisor.ended(0, process.returncode, " The process that starts all ranks failed.")
+            supervisor.results(now=0)
+        job_file.seek(reply_at)
+        outcome: list[str] | RankFailure = pickle.load(job_file)
     if isinstance(outcome, RankFailure):
         raise outcome
     return outcome

@@ -1,37 +1,25 @@
-"""The other ranks of a program that runs under torch.distributed, as a measurement meets them.
+"""Keeps a measurement in step with the other ranks of a program under torch.distributed."""
 
-States and readings travel through the job's store. In collectives they could pair up with those of
-a step that is out of step.
-"""
-
-import itertools
-import json
 import os
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from token_xray import _core
-from token_xray._ranks.rank_states import (
-    POLL_SECONDS,
-    RankFailure,
-    State,
-    all_finished,
-    collective_calls,
-)
+from token_xray._probes.llama import Probe
+from token_xray._ranks.rank_states import collective_calls, state_after
 from token_xray._ranks.reduction import Reduction
 
-_measurements = itertools.count()
+_Result = TypeVar("_Result")
 
 
 def _in_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return bool(dist.is_available() and dist.is_initialized())
 
 
 def among_ranks() -> bool:
@@ -44,7 +32,7 @@ def _one_of_several_processes() -> bool:
 
 @contextmanager
 def _collective_timeout(seconds: float) -> Iterator[None]:
-    """For the groups that exist, and those that are made meanwhile.
+    """Sets the timeout of the Gloo groups that exist, and of those that are made meanwhile.
 
     Gloo's own timeout is half an hour. NCCL's is left alone, since it ends the process.
     """
@@ -70,103 +58,46 @@ def _collective_timeout(seconds: float) -> Iterator[None]:
         yield
 
 
-class _Board:
-    """One measurement's keys in the store. Every rank posts once in each round."""
-
-    def __init__(self, operation: str) -> None:
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        prefix = f"token-xray-python/{restart}/{next(_measurements)}"
-        self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-        self._operation = operation
-        self._rank, self._world = dist.get_rank(), dist.get_world_size()
-        self._round = 0
-
-    def post(self, state: State) -> None:
-        self._round += 1
-        self._store.set(self._key(self._rank), json.dumps([state.phase, state.calls, state.detail]))
-
-    def exchange(self, own: State, allowed: float, unheard: str = "silent") -> list[str]:
-        """Every rank's result in this round. Raises RankFailure if one has none."""
-        patience = _core.GRACE_SECONDS
-        try:
-            self.post(own)
-            results = self._collect(allowed, unheard)
-            patience = allowed
-            return results
-        except dist.DistNetworkError as error:
-            words = f"rank 0 of {self._world} gave no answer, and its store is gone: {error}"
-            raise RankFailure(f"{self._operation}: {words}", "died", 0, "") from None
-        finally:
-            self._leave(patience)
-
-    def _collect(self, allowed: float, unheard: str) -> list[str]:
-        states = [State(unheard) for _ in range(self._world)]
-        deadline = time.monotonic() + allowed
-        while True:
-            late = time.monotonic() > deadline
-            for rank, state in enumerate(states):
-                if state.phase == unheard and self._store.check([self._key(rank)]):
-                    states[rank] = State(*json.loads(self._store.get(self._key(rank))))
-                    if states[rank].lost_a_peer:
-                        deadline = min(deadline, time.monotonic() + _core.GRACE_SECONDS)
-            if all_finished(self._operation, states, allowed if late else None):
-                return [state.detail for state in states]
-            time.sleep(POLL_SECONDS)
-
-    def _key(self, name: object) -> str:
-        return f"{self._round}/{name}"
-
-    def _leave(self, patience: float) -> None:
-        """The store may end with rank 0, so that one leaves last."""
-        deadline = time.monotonic() + patience
-        with suppress(dist.DistError):
-            left = self._store.add(self._key("left"), 1)
-            while self._rank == 0 and left < self._world and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS)
-                left = self._store.add(self._key("left"), 0)
-
-
 class Peers:
     """Keeps a measurement in step with the other ranks, if there are any, and compares them."""
 
     def __init__(self, operation: str, timeout: float) -> None:
         _core.require_timeout(operation, timeout)
-        # Set where a launcher watches the ranks and merges their parts itself.
+        # True where a launcher supervises the ranks and merges their parts itself.
         self.supervised = False
         self._operation, self._timeout = operation, timeout
         self._reduction: Reduction | None = None
-        self._board: _Board | None = None
+        self._exchange: _core.RankExchange | None = None
 
-    def run(self, body: Callable[[], Any], probe: Any, types: set[torch.dtype]) -> Any:
-        """Calls the user's code. The types that gradients were reduced in join `types`."""
+    def run(self, body: Callable[[], _Result], probe: Probe, types: set[torch.dtype]) -> _Result:
+        """Calls the user's code. The dtypes that gradients were reduced in are added to `types`."""
         __tracebackhide__ = True
         if not (_in_group() or _one_of_several_processes()):
             return body()
         self._reduction = Reduction(self._operation, probe, types)
-        result, before = None, 0
+        before = 0
         with ExitStack() as stack:
-            if board := self._joined():
-                startup = max(self._timeout, _core.STARTUP_SECONDS)
-                board.exchange(State("finished"), startup, unheard="starting")
+            if exchange := self._joined():
+                exchange.arrive()
                 before = collective_calls()
-            if board or (_one_of_several_processes() and not self.supervised):
+            if exchange or (_one_of_several_processes() and not self.supervised):
                 stack.enter_context(_collective_timeout(self._timeout))
             try:
                 with self._reduction.watching():
                     result = body()
                 # The step may have started the process group itself.
-                if not (board := self._joined()):
+                if not (exchange := self._joined()):
                     return result
-                state = State("finished", collective_calls() - before)
+                state = _core.RankState(_core.Phase.finished, collective_calls() - before)
             except BaseException as error:
-                if not (board := self._joined()):
+                if not (exchange := self._joined()):
                     raise
-                state = State.of(error, before)
+                state = state_after(error, before)
                 if not state.lost_a_peer:
-                    with suppress(dist.DistError):
-                        board.post(state)
+                    exchange.abandon(state)
                     raise
-        board.exchange(state, self._timeout + _core.GRACE_SECONDS)
+        # This raises RankFailure unless every rank, this one included, has a result.
+        exchange.finish(state)
         return result
 
     def part(self, reading: _core.Reading, batch: _core.Batch, passes: list[list[int]]) -> str:
@@ -188,12 +119,13 @@ class Peers:
 
     def gathered(self, part: Callable[[], str]) -> list[str]:
         """Every rank's part, or none if there are no other ranks."""
-        if not (board := self._joined()):
+        if not (exchange := self._joined()):
             return []
-        own = State("finished", detail=part())
-        return board.exchange(own, self._timeout + _core.GRACE_SECONDS)
+        return exchange.finish(_core.RankState(_core.Phase.finished, detail=part()))
 
-    def _joined(self) -> _Board | None:
-        if self._board is None and not self.supervised and among_ranks():
-            self._board = _Board(self._operation)
-        return self._board
+    def _joined(self) -> _core.RankExchange | None:
+        if self._exchange is None and not self.supervised and among_ranks():
+            rules = _core.run_rules(self._operation, dist.get_world_size(), self._timeout)
+            store = dist.distributed_c10d._get_default_store()
+            self._exchange = _core.exchange_through(store, rules, dist.get_rank())
+        return self._exchange

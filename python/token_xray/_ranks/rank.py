@@ -1,4 +1,4 @@
-"""What happens in a rank of xray_ddp."""
+"""What happens in a rank that run_on_ranks has started."""
 
 import ctypes
 import faulthandler
@@ -13,24 +13,23 @@ from datetime import timedelta
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from multiprocessing.connection import Connection
-from typing import Any
 
 import torch.distributed as dist
 
 from token_xray import _core
 from token_xray._ranks.launch import IN_RANK, Job
-from token_xray._ranks.rank_states import POLL_SECONDS, State, collective_calls
+from token_xray._ranks.rank_states import collective_calls, state_after
 
 _PR_SET_PDEATHSIG = 1
 
 
 class _LaunchersModules:
-    """The last resort of an import: the file that the launcher has that module from."""
+    """Finds a module that is not on sys.path, in the file that the launcher imported it from."""
 
     def __init__(self, files: dict[str, str | None]) -> None:
         self._files = files
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in self._files:
             return None
         file = self._files[name]
@@ -53,41 +52,40 @@ def _join(job: Job, index: int, store: int) -> None:
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK", IN_RANK), str(index)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(job.world)))
     addresses = dist.FileStore(f"/proc/self/fd/{store}", -1)
-    # Longer than the crew waits, since it knows better which rank is to blame.
-    patience = timedelta(seconds=2 * (_core.STARTUP_SECONDS + job.timeout))
-    dist.init_process_group("gloo", None, patience, job.world, index, addresses)
+    timeout = timedelta(seconds=job.rules().outer_timeout())
+    dist.init_process_group("gloo", None, timeout, job.world, index, addresses)
 
 
-def _report_calls(news: Connection, done: threading.Event) -> None:
-    """Lets the crew tell who waits for whom."""
+def _report_calls(pipe: Connection, done: threading.Event) -> None:
+    """Lets the supervisor tell who waits for whom."""
     reported = 0
-    while not done.wait(POLL_SECONDS):
+    while not done.wait(_core.POLL_SECONDS):
         if (calls := collective_calls()) != reported:
             reported = calls
-            news.send(State("running", calls))
+            pipe.send_bytes(_core.RankState(_core.Phase.running, calls).packed())
 
 
-def serve(job: Job, index: int, store: int, news: Connection, output: int) -> None:
+def serve(job: Job, index: int, store: int, pipe: Connection, output: int) -> None:
     for stream in (1, 2):
         os.dup2(output, stream)
     faulthandler.enable()
     sys.argv[:] = job.arguments
     sys.meta_path.append(_LaunchersModules(job.module_files))
     done = threading.Event()
-    heartbeat = threading.Thread(target=_report_calls, args=(news, done))
+    reporter = threading.Thread(target=_report_calls, args=(pipe, done))
     try:
         _join(job, index, store)
         function = pickle.loads(job.pickled_function)
-        news.send(State("running"))
-        heartbeat.start()
+        pipe.send_bytes(_core.RankState(_core.Phase.running).packed())
+        reporter.start()
         result = function()
-        state = State("finished", collective_calls(), result)
+        state = _core.RankState(_core.Phase.finished, collective_calls(), result)
     except BaseException as error:
         traceback.print_exc()
-        state = State.of(error)
+        state = state_after(error)
     done.set()
-    if heartbeat.is_alive():
-        heartbeat.join()
-    news.send(state)
+    if reporter.is_alive():
+        reporter.join()
+    pipe.send_bytes(state.packed())
     # Slower ranks may still use the connections. Closing them then frees any that wait in vain.
     time.sleep(_core.GRACE_SECONDS)

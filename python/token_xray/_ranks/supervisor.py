@@ -1,4 +1,4 @@
-"""The process that forks the ranks and watches them.
+"""The process that forks the ranks, and tells the core's Supervisor what they do.
 
 It imports torch and transformers once for all ranks. The user's own process cannot be forked in
 its place, because it may hold threads or a GPU.
@@ -14,49 +14,47 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import wait
-from typing import IO, Any
+from typing import IO
 
 from token_xray import _core
 from token_xray._ranks.launch import Job
 from token_xray._ranks.rank import die_with, serve
-from token_xray._ranks.rank_states import POLL_SECONDS, RankFailure, State, all_finished
+from token_xray._ranks.rank_states import RankFailure
 
 
 class _Rank:
     def __init__(self, job: Job, index: int, store: IO[bytes]) -> None:
-        self.state = State("starting")
-        self.news, theirs = multiprocessing.Pipe(duplex=False)
+        self.index, self.output_is_open = index, True
+        self.states, theirs = multiprocessing.Pipe(duplex=False)
         self.output, printed = os.pipe()
         os.set_blocking(self.output, False)
-        crew = os.getpid()
+        parent = os.getpid()
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                die_with(crew)
+                die_with(parent)
                 serve(job, index, store.fileno(), theirs, printed)
             finally:
                 os._exit(0)
         theirs.close()
         os.close(printed)
 
-    def listen(self) -> None:
-        # Asked first, so that all which the rank wrote before it ended is read below.
-        ended = self._change(os.WEXITED)
-        output = self.state.output
+    def listen(self, supervisor: _core.Supervisor) -> None:
+        # This is asked first, so that all which the rank wrote before it ended is read below. It
+        # does not reap the process, so that its id cannot be reused before `end`.
+        change = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
         with suppress(EOFError, OSError):
-            while self.news.poll():
-                self.state = self.news.recv()
+            while self.states.poll():
+                supervisor.reported(self.index, self.states.recv_bytes())
         with suppress(BlockingIOError):
-            output += os.read(self.output, 1 << 20)
-        self.state.output = output[-_core.OUTPUT_BYTES :]
-        if ended and self.state.phase in ("starting", "running"):
-            code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
-            self.state.detail = _core.how_it_ended(code, self.state.phase == "running")
-            self.state.phase = "died"
-
-    def note_if_stopped(self) -> None:
-        if self.state.phase == "running" and self._change(os.WSTOPPED):
-            self.state.phase = "stopped"
+            printed = os.read(self.output, 1 << 20)
+            self.output_is_open = bool(printed)
+            supervisor.printed(self.index, printed)
+        stopped = change is not None and change.si_code == os.CLD_STOPPED
+        supervisor.set_stopped(self.index, stopped)
+        if change is not None and not stopped:
+            sign = 1 if change.si_code == os.CLD_EXITED else -1
+            supervisor.ended(self.index, sign * change.si_status)
 
     def end(self) -> None:
         """Kills the rank and what it started."""
@@ -65,49 +63,36 @@ class _Rank:
                 kill(self.pid, signal.SIGKILL)
         os.waitpid(self.pid, 0)
 
-    def _change(self, kind: int) -> Any:
-        """Looks without reaping, so that the id stays the rank's own until `end`."""
-        return os.waitid(os.P_PID, self.pid, kind | os.WNOHANG | os.WNOWAIT)
 
-
-def _supervise(job: Job, ranks: list[_Rank]) -> list[str]:
-    started, allowed, since = False, max(job.timeout, _core.STARTUP_SECONDS), time.monotonic()
-    while True:
-        late = time.monotonic() - since > allowed
-        for rank in ranks:
-            rank.listen()
-            if late:
-                rank.note_if_stopped()
-        states = [rank.state for rank in ranks]
-        if not started and all(state.phase != "starting" for state in states):
-            started, allowed, since, late = True, job.timeout, time.monotonic(), False
-        if all_finished(job.operation, states, allowed if late else None):
-            return [state.detail for state in states]
-        wait([rank.output for rank in ranks if rank.state.phase == "running"], POLL_SECONDS)
-
-
-def _run(job: Job) -> list[str] | RankFailure:
+def _run(job: Job) -> list[str]:
     with ExitStack() as stack:
         store = stack.enter_context(tempfile.TemporaryFile())
         ranks = []
         for index in range(job.world):
             ranks.append(_Rank(job, index, store))
             stack.callback(ranks[-1].end)
-        try:
-            return _supervise(job, ranks)
-        except RankFailure as failure:
-            return failure
+        supervisor = _core.Supervisor(job.rules(), time.monotonic())
+        while True:
+            now = time.monotonic()
+            for rank in ranks:
+                rank.listen(supervisor)
+            if (results := supervisor.results(now)) is not None:
+                return results
+            wait([rank.output for rank in ranks if rank.output_is_open], _core.POLL_SECONDS)
 
 
 def main() -> None:
-    with open(int(sys.argv[1]), "r+b") as letter:
-        letter.seek(0)
-        job = pickle.load(letter)
+    """Reads the job from the file descriptor in argv, and appends the outcome to that file."""
+    with open(int(sys.argv[1]), "r+b") as file:
+        file.seek(0)
+        job = pickle.load(file)
         importlib.import_module(job.shared_module)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-        outcome = _run(job)
-        letter.seek(0, os.SEEK_END)
-        pickle.dump(outcome, letter)
+        file.seek(0, os.SEEK_END)
+        try:
+            pickle.dump(_run(job), file)
+        except RankFailure as failure:
+            pickle.dump(failure, file)
     # Unloading torch would take a second.
     os._exit(0)

@@ -1,4 +1,4 @@
-#include "memory_probe/peak_gauge.hpp"
+#include "memory_probe/peak_tracker.hpp"
 
 #include <ATen/DeviceAccelerator.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -42,7 +42,7 @@ DeviceMemory memory_of(torch::Device device) {
 
 }  // namespace
 
-int64_t storage_bytes(const std::vector<torch::Tensor>& tensors, const Meter* counted) {
+int64_t storage_bytes(const std::vector<torch::Tensor>& tensors, const AllocationCounter* counted) {
   std::unordered_set<const void*> seen;
   int64_t bytes = 0;
   for (const torch::Tensor& tensor : tensors) {
@@ -88,34 +88,34 @@ void require_fraction(std::string_view operation, std::string_view name, double 
           fraction, ". Write 90% as 0.9.");
 }
 
-PeakGauge::PeakGauge(torch::Device device) : device_(device) {
-  if (device.is_cpu()) meter_.emplace();
+PeakTracker::PeakTracker(torch::Device device) : device_(device) {
+  if (device.is_cpu()) counter_.emplace();
 }
 
-void PeakGauge::restart() {
-  if (meter_) return meter_->restart();
+void PeakTracker::restart() {
+  if (counter_) return counter_->restart();
   allocator_of(device_).resetPeakStats(index_of(device_));
   const auto statistics = statistics_of(device_);
   allocations_before_ = statistics.allocation[kAllPools].allocated;
   retries_before_ = statistics.num_alloc_retries;
 }
 
-int64_t PeakGauge::peak_bytes(const torch::nn::Module& model, int64_t older) const {
-  if (!meter_) return statistics_of(device_).allocated_bytes[kAllPools].peak;
+int64_t PeakTracker::peak_bytes(const torch::nn::Module& model, int64_t older) const {
+  if (!counter_) return statistics_of(device_).allocated_bytes[kAllPools].peak;
   std::vector<torch::Tensor> held = model.parameters();
   for (const auto& more : {gradients_of(held), model.buffers()}) {
     held.insert(held.end(), more.begin(), more.end());
   }
-  return meter_->peak_bytes() + storage_bytes(held, &*meter_) + older;
+  return counter_->peak_bytes() + storage_bytes(held, &*counter_) + older;
 }
 
-int64_t PeakGauge::allocations() const {
-  if (meter_) return meter_->allocations();
+int64_t PeakTracker::allocations() const {
+  if (counter_) return counter_->allocations();
   return statistics_of(device_).allocation[kAllPools].allocated - allocations_before_;
 }
 
-std::optional<DeviceMemory> PeakGauge::device_memory() const {
-  if (meter_) return std::nullopt;
+std::optional<DeviceMemory> PeakTracker::device_memory() const {
+  if (counter_) return std::nullopt;
   DeviceMemory memory = memory_of(device_);
   memory.retries -= retries_before_;
   return memory;
