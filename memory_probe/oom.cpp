@@ -7,7 +7,7 @@
 #include "ddp/gloo.hpp"
 #include "ddp/launch.hpp"
 #include "ddp/measure_ranks.hpp"
-#include "memory_probe/meter.hpp"
+#include "memory_probe/allocation_counter.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/recording_optimizer.hpp"
 #include "probe_model/trial.hpp"
@@ -53,7 +53,7 @@ void run_with_faults(Trial& trial, const Step& step, Injector& injector) {
       const std::span<const int64_t> flat(ids.const_data_ptr<int64_t>(), ids.numel());
       if (!injector.begin_pass(finder.find(flat), ids.numel(), inherits)) throw Runaway{};
     };
-    const Meter meter([&](int64_t bytes, int64_t live) {
+    const AllocationCounter counter([&](int64_t bytes, int64_t live) {
       return !instrument_at_work() && injector.refuses(bytes, live, in_backward());
     });
     try {

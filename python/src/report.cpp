@@ -23,25 +23,17 @@ void bind_reading(nb::module_& module) {
       .def(nb::init<const Reading&>())
       .def_ro("targets", &Reading::targets)
       .def_ro("weights", &Reading::weights)
-      .def_ro("gradient_norm", &Reading::gradient_norm)
       .def_ro("precision", &Reading::precision)
       .def_ro("tolerance", &Reading::tolerance)
       .def_ro("no_reading", &Reading::no_reading)
       .def_rw("findings", &Reading::findings)
       .def_rw("objective", &Reading::objective, nb::rv_policy::copy)
-      .def_rw("shape_only", &Reading::shape_only)
       .def_rw("split", &Reading::split)
-      .def_rw("pass_positions", &Reading::pass_positions)
       .def_rw("blind_spots", &Reading::blind_spots)
       .def_rw("notes", &Reading::notes)
       .def_rw("versions", &Reading::versions);
   module.def("without_reading", &without_reading);
-  module.def("as_one_update", &as_one_update);
   module.def("make_report", &make_report);
-
-  module.def("weights_changed", &reading_cause::weights_changed);
-  module.def("frozen_embedding", &reading_cause::frozen_embedding);
-  module.def("gradient_never_applied", &reading_cause::gradient_never_applied);
 }
 
 void bind_report(nb::module_& module) {

@@ -41,7 +41,6 @@ void bind_batch(nb::module_& module) {
       .def_rw("adds_first", &Layout::adds_first)
       .def_rw("adds_last", &Layout::adds_last)
       .def_rw("reserved", &Layout::reserved)
-      .def_rw("unique_up_to", &Layout::unique_up_to)
       .def_rw("seed", &Layout::seed)
       .def_rw("pad_id", &Layout::pad_id);
   module.def("make_layout", &make_layout);
@@ -50,15 +49,14 @@ void bind_batch(nb::module_& module) {
       .def_ro("sequences", &Batch::sequences)
       .def_ro("layout", &Batch::layout)
       .def_ro("targets", &Batch::targets)
-      .def_ro("vocab", &Batch::vocab)
-      .def_ro("unique_ids", &Batch::unique_ids);
+      .def_ro("vocab", &Batch::vocab);
   module.def("make_batch", &make_batch);
 
   nb::class_<SequenceFinder>(module, "SequenceFinder")
       .def(nb::init<const Batch&>())
-      .def("find", [](const SequenceFinder& finder,
-                      const std::vector<int64_t>& ids) { return finder.find(ids); })
-      .def_prop_ro("complete", &SequenceFinder::complete);
+      .def("find", [](const SequenceFinder& finder, const std::vector<int64_t>& ids) {
+        return finder.find(ids);
+      });
 }
 
 void bind_planted(nb::module_& module) {

@@ -11,7 +11,12 @@ ROOT = Path(__file__).parents[2]
 
 def public_names(owner, prefix=""):
     """The dotted names of a module or class, with the attributes that its constructor sets."""
-    names = set(owner.__all__ if inspect.ismodule(owner) else dir(owner))
+    names = set(dir(owner))
+    if inspect.ismodule(owner):
+        # A module also has the names that it imports for its own use.
+        names = getattr(owner, "__all__", None) or re.findall(
+            r"^(?:def|from .* as) (\w+)", inspect.getsource(owner), re.MULTILINE
+        )
     if inspect.isclass(owner) and inspect.isfunction(owner.__init__):
         names.update(re.findall(r"self\.(\w+)(?::[^=\n]+)? = ", inspect.getsource(owner.__init__)))
     for name in sorted(names):
