@@ -39,3 +39,12 @@ function(token_xray_uses_libtorch target)
   target_compile_options(${target} PRIVATE -O0 -fPIC)
   target_precompile_headers(${target} REUSE_FROM token_xray_pch)
 endfunction()
+
+# A program for development, in the build folder's bin/.
+function(token_xray_program target library)
+  add_executable(${target} ${ARGN})
+  token_xray_settings(${target})
+  token_xray_uses_libtorch(${target})
+  target_link_libraries(${target} PRIVATE ${library})
+  set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endfunction()

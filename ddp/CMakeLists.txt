@@ -25,10 +25,5 @@ set_source_files_properties(descriptor.cpp launch.cpp local_ranks.cpp rank.cpp s
 
 # A plain program with ranks, which the tests start under torchrun, on two hosts, and to kill it.
 if(TOKEN_XRAY_DEVELOP)
-  add_executable(ranks-test-program ${PROJECT_SOURCE_DIR}/tests/ddp/program/main.cpp)
-  token_xray_settings(ranks-test-program)
-  token_xray_uses_libtorch(ranks-test-program)
-  target_link_libraries(ranks-test-program PRIVATE token_xray)
-  set_target_properties(ranks-test-program PROPERTIES
-    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  token_xray_program(ranks-test-program token_xray ${PROJECT_SOURCE_DIR}/tests/ddp/program/main.cpp)
 endif()

@@ -31,10 +31,5 @@ if(TOKEN_XRAY_DEVELOP)
   add_subdirectory(develop/fuzz)
 
   file(GLOB sources CONFIGURE_DEPENDS develop/bench/*.cpp)
-  add_executable(token-xray-bench ${sources})
-  token_xray_settings(token-xray-bench)
-  token_xray_uses_libtorch(token-xray-bench)
-  target_link_libraries(token-xray-bench PRIVATE token_xray_scenarios)
-  set_target_properties(token-xray-bench PROPERTIES
-    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  token_xray_program(token-xray-bench token_xray_scenarios ${sources})
 endif()

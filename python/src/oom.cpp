@@ -47,7 +47,7 @@ const Binder binder(70, [](nb::module_& module) {
       .def("__repr__", [](const OomFault& fault) { return text("<", fault.description, ">"); });
   nb::class_<OomReport>(module, "OomReport")
       .def_prop_ro("passed", &OomReport::passed)
-      .def_prop_ro("outcome", [](const OomReport& sweep) { return outcome_name(sweep.outcome); })
+      .def_ro("outcome", &OomReport::outcome)
       .def_ro("causes", &OomReport::causes, nb::rv_policy::copy)
       .def_ro("first_break", &OomReport::first_break, nb::rv_policy::copy)
       .def_ro("report", &OomReport::report, nb::rv_policy::copy)

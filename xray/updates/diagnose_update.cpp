@@ -1,5 +1,4 @@
-#include "xray/updates/diagnose_update.hpp"
-
+// Faults that enter after the backward passes, found by comparing their sum with the update.
 #include <algorithm>
 #include <cmath>
 

@@ -50,6 +50,9 @@ struct EpochRecord {
 
 Update make_update(UpdateRecord record);
 
+/// Why the update is not the sum of its backward passes, if a known fault fits.
+std::optional<Cause> diagnose_update(const UpdateRecord& record, double tolerance);
+
 /// Whether the reading is of the declared loss and nothing else.
 inline bool is_pure(const Reading& reading) {
   return !reading.no_reading && reading.residual <= reading.tolerance;

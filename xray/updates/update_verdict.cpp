@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "xray/support/require.hpp"
-#include "xray/updates/diagnose_update.hpp"
 #include "xray/updates/update_causes.hpp"
 #include "xray/updates/update_text.hpp"
 #include "xray/verdict/comparison.hpp"

@@ -7,7 +7,7 @@ from typing import Any
 
 from token_xray import _core
 from token_xray._ranks.peers import among_ranks
-from token_xray._results.report import Report, as_objective, raise_failure
+from token_xray._results.report import Intended, Report, as_objective, raise_failure
 from token_xray._support.arguments import integers
 from token_xray._trials.measurements import Job, Step
 from token_xray._trials.oom_trial import FaultyTrial
@@ -20,13 +20,13 @@ class OomReport:
         self._core = core
         self.passed: bool = core.passed
         #: "pass", "fail" or "no reading".
-        self.outcome: str = core.outcome
+        self.outcome = core.outcome
         #: Each has `id`, `text` and `fix`. The main cause comes first.
-        self.causes: list[Any] = core.causes
+        self.causes = core.causes
         #: The first fault that the step did not survive: `kind`, `value` and `description`.
-        self.first_break: Any = core.first_break
+        self.first_break = core.first_break
         #: The weights of the last run that reached its end.
-        self.report = Report(core.report)
+        self.report = None if core.report is None else Report(core.report)
         #: The runs that ended with the intended weights, and those that threw at one sequence.
         self.recovered: int = core.recovered
         self.gave_up: int = core.gave_up
@@ -67,7 +67,7 @@ def sweep_oom(
     lengths: Iterable[int] | None = None,
     seed: int = 0,
     *,
-    intended: Any = None,
+    intended: Intended | None = None,
     stride: int = 1,
     byte_caps: bool = True,
     max_retries: int = _core.MAX_RETRIES,
@@ -94,7 +94,7 @@ def sweep_oom(
     layout = job.layout()
     stride, max_retries = integers(operation, "[stride, max_retries]", [stride, max_retries])
 
-    def run(injector: _core.Injector) -> Any:
+    def run(injector: _core.Injector) -> _core.Report | str:
         __tracebackhide__ = True
         trial = FaultyTrial(operation, layout, job.options, injector)
         try:
