@@ -1,55 +1,86 @@
 #include "probe_model/measurements.hpp"
 #include "probe_model/trial.hpp"
 #include "token_xray/measure_updates.hpp"
+#include "token_xray/rank_failure.hpp"
 #include "xray/ranks/merge_ranks.hpp"
 #include "xray/updates/merge_updates.hpp"
 
 namespace xray {
 namespace detail {
+namespace {
+
+/// One measurement, which may take two runs of the step.
+struct Measurement {
+  std::string_view operation;
+  const RunStep& step;
+  const Layout& layout;
+  const Options& options;
+  const Launcher& launch;
+  std::optional<LoopOptions> updating{};
+
+  /// `read` takes the result of a trial in this process. On ranks, `pack` turns each trial into
+  /// text, and `merge` takes those texts.
+  template <class Read, class Pack, class Result>
+  Result run(const Read& read, const Pack& pack,
+             Result (*merge)(std::string_view, const std::vector<std::string>&)) const {
+    const auto once = [&](const Amplification& amplification) -> Result {
+      // A launcher makes a trial too, so that it refuses bad options before any process starts.
+      Trial trial(operation, layout, options, updating, amplification);
+      if (!launch) {
+        step(trial, nullptr);
+        return read(trial);
+      }
+      return merge(operation, launch(layout, [&](Rank& rank) {
+                     step(trial, &rank);
+                     return pack(trial);
+                   }));
+    };
+    Result first = once({});
+    const std::vector<Reading> readings = readings_of(first);
+    const std::optional<Amplification> amplification = second_run(readings);
+    if (!amplification) return first;
+    try {
+      return with_readings(first, judge_clipping(readings, readings_of(once(*amplification))));
+    } catch (const RankFailure&) {
+      throw;
+    } catch (const c10::Error& error) {
+      return with_readings(first, judge_clipping(readings, {}, error.msg()));
+    } catch (const std::exception& error) {
+      return with_readings(first, judge_clipping(readings, {}, error.what()));
+    }
+  }
+};
+
+}  // namespace
 
 Report measure_step(std::string_view operation, const RunStep& step, const Layout& layout,
                     const Options& options, const Launcher& launch) {
-  // A launcher makes a trial too, so that it refuses bad options before any process starts.
-  Trial trial(operation, layout, options);
-  const auto run = [&](Rank* rank) {
-    step(trial, rank);
-    return trial.recorder().result();
+  const auto read = [](Trial& trial) { return make_report(trial.recorder().result().reading); };
+  const auto pack = [](Trial& trial) {
+    const TrialResult result = trial.recorder().result();
+    return rank_part(result.reading, trial.batch(), result.passes);
   };
-  if (!launch) return make_report(run(nullptr).reading);
-  return merge_ranks(operation, launch(layout, [&](Rank& rank) {
-                       const TrialResult result = run(&rank);
-                       return rank_part(result.reading, trial.batch(), result.passes);
-                     }));
+  return Measurement{operation, step, layout, options, launch}.run(read, pack, merge_ranks);
 }
 
 Update measure_one_update(std::string_view operation, const RunStep& step, const Layout& layout,
                           const LoopOptions& updating, const Options& options,
                           const Launcher& launch) {
   require_loop_options(operation, updating);
-  Trial trial(operation, layout, options, updating);
-  const auto run = [&](Rank* rank) {
-    step(trial, rank);
-    return trial.recorder().update();
-  };
-  if (!launch) return run(nullptr);
-  return merge_updates(operation, launch(layout, [&](Rank& rank) {
-                         return update_part(run(&rank), trial.batch());
-                       }));
+  const auto read = [](Trial& trial) { return trial.recorder().update(); };
+  const auto pack = [&](Trial& trial) { return update_part(read(trial), trial.batch()); };
+  return Measurement{operation, step, layout, options, launch, updating}.run(read, pack,
+                                                                             merge_updates);
 }
 
 Epoch measure_all_updates(std::string_view operation, const RunStep& loop, const Layout& layout,
                           const LoopOptions& updating, const Options& options,
                           const Launcher& launch) {
   require_loop_options(operation, updating);
-  Trial trial(operation, layout, options, updating);
-  const auto run = [&](Rank* rank) {
-    loop(trial, rank);
-    return trial.recorder().epoch();
-  };
-  if (!launch) return with_own_rows(run(nullptr));
-  return with_own_rows(merge_epochs(operation, launch(layout, [&](Rank& rank) {
-                                      return epoch_part(run(&rank), trial.batch());
-                                    })));
+  const auto read = [](Trial& trial) { return trial.recorder().epoch(); };
+  const auto pack = [&](Trial& trial) { return epoch_part(read(trial), trial.batch()); };
+  return with_own_rows(Measurement{operation, loop, layout, options, launch, updating}.run(
+      read, pack, merge_epochs));
 }
 
 namespace {

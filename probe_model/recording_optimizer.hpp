@@ -7,19 +7,9 @@
 #include <utility>
 #include <vector>
 
+#include "probe_model/instrument_at_work.hpp"
+
 namespace xray::detail {
-
-/// Whether this thread is taking a reading, and so not running the user's code.
-inline bool& instrument_at_work() {
-  thread_local bool at_work = false;
-  return at_work;
-}
-
-/// Sets instrument_at_work() for as long as it lives.
-struct InstrumentAtWork {
-  bool before = std::exchange(instrument_at_work(), true);
-  ~InstrumentAtWork() { instrument_at_work() = before; }
-};
 
 /// An SGD whose step() calls `on_step` once it has its gradient. Without a rate it changes nothing.
 class RecordingOptimizer : public torch::optim::SGD {

@@ -6,6 +6,7 @@
 
 #include "probe_model/autocast.hpp"
 #include "probe_model/large_tensors.hpp"
+#include "probe_model/operation_observer.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/recording_optimizer.hpp"
 #include "probe_model/types.hpp"
@@ -36,11 +37,36 @@ class Doubles {
 };
 
 ProbeWeights planted_for(std::string_view operation, const Batch& batch, const Options& options,
-                         const std::optional<LoopOptions>& updating) {
+                         const std::optional<LoopOptions>& updating,
+                         const Amplification& amplification) {
   require_options(operation, options);
   ProbeSettings settings = probe_settings_of(operation, options);
   if (updating) settings.shrink = shrink_for(*updating);
+  if (amplification.shrink) settings.shrink = amplification.shrink;
   return make_probe_weights(batch, settings);
+}
+
+/// Whether the argument of an operation is this tensor, a view of it, or a list with one of those.
+bool holds(const c10::IValue& argument, const torch::Tensor& tensor) {
+  if (!tensor.defined()) return false;
+  if (argument.isTensorList()) {
+    return std::ranges::any_of(argument.toListRef(),
+                               [&](const c10::IValue& item) { return holds(item, tensor); });
+  }
+  if (!argument.isTensor()) return false;
+  const torch::Tensor& given = argument.toTensor();
+  return given.is_same(tensor) || (given.has_storage() && tensor.has_storage() &&
+                                   given.storage().is_alias_of(tensor.storage()));
+}
+
+/// Ours is one of them.
+size_t hook_count(const torch::Tensor& parameter) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(parameter);
+  const size_t before = meta->cpp_hooks_list_ == nullptr
+                            ? 0
+                            : std::ranges::count_if(*meta->cpp_hooks_list_,
+                                                    [](const auto& hook) { return bool(hook); });
+  return before + (meta->post_acc_grad_hooks_ == nullptr ? 0 : 1);
 }
 
 std::optional<double> rate_of(const torch::optim::Optimizer& optimizer,
@@ -56,14 +82,17 @@ std::optional<double> rate_of(const torch::optim::Optimizer& optimizer,
 }  // namespace
 
 Trial::Trial(std::string_view operation, Layout layout, const Options& options,
-             const std::optional<LoopOptions>& updating)
+             const std::optional<LoopOptions>& updating, const Amplification& amplification)
     : batch_(make_batch(std::move(layout))),
-      planted_(planted_for(operation, batch_, options, updating)),
+      planted_(planted_for(operation, batch_, options, updating, amplification)),
       probe_(isolated_probe(planted_, {dtype_of(options), options.autocast, options.device})),
       recorder_(batch_, planted_, loss_of(operation, options), options.tolerance, updating),
       updating_(updating.has_value()),
+      gain_(amplification.gain),
       coarsest_(probe_settings_of(operation, options).computed),
-      parameters_(probe_->parameters()) {
+      parameters_(probe_->parameters()),
+      names_(probe_->named_parameters().keys()),
+      written_(parameters_.size()) {
   ProbeState& inside = probe_->state();
   for (size_t i = 0; i < parameters_.size(); ++i) {
     planted_values_.push_back(parameters_[i].detach().clone());
@@ -94,15 +123,25 @@ void Trial::run(const std::function<void()>& body) {
   }
   const torch::Tensor& embedding = parameters_[embedding_];
   const torch::Tensor& head = parameters_[head_];
-  const unsigned on_embedding =
-      embedding.register_hook([this](const torch::Tensor& added) { on_gradient(added, true); });
+  const unsigned on_embedding = embedding.register_hook(
+      [this](const torch::Tensor& added) { return on_gradient(added, true); });
   const unsigned on_head =
-      head.register_hook([this](const torch::Tensor& added) { on_gradient(added, false); });
+      head.register_hook([this](const torch::Tensor& added) { return on_gradient(added, false); });
   const auto unhook = c10::make_scope_exit([&] {
     embedding.remove_hook(on_embedding);
     head.remove_hook(on_head);
   });
+  const OperationObserver operations(
+      [this](std::string_view name, auto arguments) { return on_operation(name, arguments); },
+      [this] {
+        const std::lock_guard lock(mutex_);
+        recorder_.embedding_seen(Doubles(parameters_[embedding_],
+                                         recorder_.embedding_sample_start(),
+                                         TrialRecorder::kSampleColumns));
+        report_sample(&TrialRecorder::gradient_seen);
+      });
   body();
+  hooked_ = hook_count(embedding) > 1 || hook_count(head) > 1;
 }
 
 void Trial::end(bool was_given_optimizer) {
@@ -127,9 +166,18 @@ ProbeCondition Trial::condition() const {
       .coarsest = coarsest_,
       .embedding_trainable = parameters_[embedding_].requires_grad(),
       .head_trainable = parameters_[head_].requires_grad(),
+      .hooked = hooked_,
+      .embedding_name = names_[embedding_],
+      .head_name = names_[head_],
       .versions = {{"libtorch", libtorch_version()}}};
   for (size_t i = 0; i < parameters_.size(); ++i) {
-    if (is_as_planted(i)) continue;
+    const torch::Tensor& gradient = parameters_[i].grad();
+    if (i != embedding_ && i != head_ && gradient.defined()) {
+      now.others.push_back(names_[i]);
+      now.other_norm =
+          std::hypot(now.other_norm, gradient.to(torch::kFloat64).norm().item<double>());
+    }
+    if ((written_[i] && stepped_ && !updating_) || is_as_planted(i)) continue;
     now.as_planted = false;
     now.head_as_planted &= i != head_;
   }
@@ -162,15 +210,16 @@ void Trial::on_forward(const torch::Tensor& input_ids) {
   recorder_.forward({ids.const_data_ptr<int64_t>(), static_cast<size_t>(ids.numel())});
 }
 
-void Trial::on_gradient(const torch::Tensor& gradient, bool of_embedding) {
+torch::Tensor Trial::on_gradient(const torch::Tensor& given, bool of_embedding) {
   const std::lock_guard lock(mutex_);
   const InstrumentAtWork at_work;
+  torch::Tensor gradient = gain_ == 1 ? given : given * gain_;
   if (updating_) {
     const Doubles added(gradient);
     recorder_.pass_gradient(of_embedding ? Matrices{.embedding = added} : Matrices{.head = added});
   }
   const int pass = torch::autograd::get_current_graph_task_id();
-  if (std::exchange(backward_pass_, pass) == pass) return;
+  if (std::exchange(backward_pass_, pass) == pass) return gradient;
   report_sample(&TrialRecorder::begin_backward);
   const bool unchanged = updating_ && is_as_planted(embedding_);
   torch::autograd::Engine::get_default_engine().queue_callback([this, unchanged] {
@@ -179,22 +228,78 @@ void Trial::on_gradient(const torch::Tensor& gradient, bool of_embedding) {
     report_sample(&TrialRecorder::end_backward);
     if (unchanged && !is_as_planted(embedding_)) recorder_.changed_in_backward();
   });
+  return gradient;
+}
+
+bool Trial::on_operation(std::string_view name, c10::ArrayRef<const c10::IValue> arguments) {
+  if (torch::autograd::get_current_graph_task_id() != -1) return false;
+  const auto has_gradient = [&](const c10::IValue& argument) {
+    return holds(argument, parameters_[embedding_].grad()) ||
+           holds(argument, parameters_[head_].grad());
+  };
+  const bool reads = std::ranges::any_of(arguments, has_gradient);
+  const std::lock_guard lock(mutex_);
+  if (reads) report_sample(&TrialRecorder::gradient_seen);
+  // These are how zero_grad clears a gradient.
+  if (reads && !name.ends_with("detach_") && name != "aten::zero_" && name != "aten::fill_") {
+    recorder_.gradient_read(false);
+  }
+  return on_write(name, arguments) || reads;
+}
+
+bool Trial::on_write(std::string_view name, c10::ArrayRef<const c10::IValue> arguments) {
+  // Each of LibTorch's optimizers writes a parameter once, by addcdiv_ or by add_ with the rate as
+  // its factor. AdamW decays it by mul_ before that.
+  const bool adds = name == "aten::add_" && arguments.size() == 3 && arguments[1].isTensor() &&
+                    arguments[2].toScalar().toDouble() != 1;
+  const bool decays = name == "aten::mul_";
+  if (!adds && !decays && name != "aten::addcdiv_") return false;
+  const auto is_target = [&](const torch::Tensor& parameter) {
+    return holds(arguments[0], parameter);
+  };
+  const size_t i = std::ranges::find_if(parameters_, is_target) - parameters_.begin();
+  if (i == parameters_.size() || !parameters_[i].grad().defined()) return false;
+  if (updating_ && decays) return false;
+  if (!updating_ && !written_[i]) written_[i] = is_as_planted(i);
+  if (decays) return false;
+
+  stepped_ = true;
+  report_sample(&TrialRecorder::gradient_seen);
+  const bool sampled = adds && i == embedding_ && arguments[1].toTensor().dim() == 2;
+  const Doubles added(sampled ? arguments[1].toTensor() : torch::Tensor(),
+                      recorder_.embedding_sample_start(), TrialRecorder::kSampleColumns);
+  const Doubles gradient(i == embedding_ || i == head_ ? parameters_[i].grad() : torch::Tensor());
+  OptimizerStep step{.others = {names_[i]}, .inferred = true, .added = added};
+  if (i == embedding_) step.embedding = {gradient};
+  if (i == head_) step.head = {gradient};
+  recorder_.begin_step(step, condition());
+  return true;
 }
 
 void Trial::on_step() {
   const std::lock_guard lock(mutex_);
-  undo_update();
+  if (updating_) undo_update();
   report_sample(&TrialRecorder::gradient_seen);
   const Doubles embedding(parameters_[embedding_].grad());
   const Doubles head(parameters_[head_].grad());
   const auto step_of = [&](size_t i, const Doubles& gradient) -> std::optional<ParameterStep> {
     const auto rate = rate_of(*optimizer_, parameters_[i]);
-    return rate ? std::optional(ParameterStep{gradient, rate}) : std::nullopt;
+    if (!rate) return std::nullopt;
+    return ParameterStep{.gradient = gradient, .rate = rate, .ascends = *rate < 0};
   };
-  recorder_.step(step_of(embedding_, embedding), step_of(head_, head), condition());
+  stepped_ = true;
+  const ProbeCondition now = condition();
+  // The step did not choose this optimizer's parameters, so it is not to blame for any other.
+  recorder_.begin_step({step_of(embedding_, embedding), step_of(head_, head), now.others}, now);
 }
 
 void Trial::undo_update() {
+  if (!updating_ && std::exchange(stepped_, false)) {
+    for (size_t i = 0; i < parameters_.size(); ++i) {
+      if (written_[i]) parameters_[i].data().copy_(planted_values_[i]);
+      written_[i] = false;
+    }
+  }
   if (!updating_ || is_as_planted(embedding_)) return;
   const torch::Tensor& embedding = parameters_[embedding_];
   recorder_.weights_moved({Doubles(embedding), Doubles(parameters_[head_])}, condition());

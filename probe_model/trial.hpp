@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "probe_model/core_options.hpp"
+#include "xray/trial/clipping.hpp"
 #include "xray/trial/trial_recorder.hpp"
 
 namespace xray::detail {
@@ -16,7 +17,7 @@ class Trial {
  public:
   /// With `updating`, the updates really happen, and are undone before the next forward pass.
   Trial(std::string_view operation, Layout layout, const Options& options,
-        const std::optional<LoopOptions>& updating = {});
+        const std::optional<LoopOptions>& updating = {}, const Amplification& amplification = {});
   ~Trial();
 
   const Batch& batch() const { return batch_; }
@@ -43,9 +44,13 @@ class Trial {
   /// Calls one of the recorder's events with a sample of the gradient.
   void report_sample(void (TrialRecorder::*event)(const Matrices&));
   void on_forward(const torch::Tensor& input_ids);
-  void on_gradient(const torch::Tensor& gradient, bool of_embedding);
+  torch::Tensor on_gradient(const torch::Tensor& gradient, bool of_embedding);
+  /// Returns whether the operation has the gradient or writes a parameter.
+  bool on_operation(std::string_view name, c10::ArrayRef<const c10::IValue> arguments);
+  /// Recognises the step of an optimizer that the user's code has made, by how it writes.
+  bool on_write(std::string_view name, c10::ArrayRef<const c10::IValue> arguments);
   void on_step();
-  /// If the embedding has changed, reports that and puts the planted values back.
+  /// Puts the planted values back after an update, and reports it if it really happened.
   void undo_update();
 
   Batch batch_;
@@ -53,6 +58,7 @@ class Trial {
   std::shared_ptr<Probe> probe_;
   TrialRecorder recorder_;
   bool updating_;
+  double gain_;
   Precision coarsest_;
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
 
@@ -61,6 +67,12 @@ class Trial {
   /// Every parameter, with the values that it is to have in a forward pass.
   std::vector<torch::Tensor> parameters_;
   std::vector<torch::Tensor> planted_values_;
+  std::vector<std::string> names_;
+  /// The parameters that an optimizer has written since they were put back, and whether it has got
+  /// further than their weight decay.
+  std::vector<bool> written_;
+  bool stepped_ = false;
+  bool hooked_ = false;
   size_t embedding_ = 0;
   size_t head_ = 0;
   /// The id of the last backward pass that reached the probe.

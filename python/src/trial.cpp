@@ -2,6 +2,8 @@
 #include <nanobind/ndarray.h>
 
 #include "python/src/binder.hpp"
+#include "xray/trial/clipping.hpp"
+#include "xray/trial/coverage.hpp"
 #include "xray/trial/trial_recorder.hpp"
 
 namespace xray::python {
@@ -24,6 +26,14 @@ auto with_arrays(void (TrialRecorder::*event)(const Matrices&, Rest...)) {
   };
 }
 
+template <class Result>
+void bind_readings(nb::module_& module) {
+  module.def("readings_of", [](const Result& result) { return readings_of(result); });
+  module.def("with_readings", [](const Result& result, const std::vector<Reading>& readings) {
+    return with_readings(result, readings);
+  });
+}
+
 const Binder binder(80, [](nb::module_& module) {
   using Probe = ProbeCondition;
   nb::class_<Probe>(module, "ProbeCondition")
@@ -38,18 +48,26 @@ const Binder binder(80, [](nb::module_& module) {
       .def_rw("replaced", &Probe::replaced)
       .def_rw("noisy", &Probe::noisy)
       .def_rw("undeclared_float16", &Probe::undeclared_float16)
+      .def_rw("hooked", &Probe::hooked)
+      .def_rw("embedding_name", &Probe::embedding_name)
+      .def_rw("head_name", &Probe::head_name)
+      .def_rw("others", &Probe::others)
+      .def_rw("other_norm", &Probe::other_norm)
       .def_rw("notes", &Probe::notes)
       .def_rw("blind_spots", &Probe::blind_spots)
       .def_rw("versions", &Probe::versions);
   nb::class_<ParameterStep>(module, "ParameterStep")
       .def(
           "__init__",
-          [](ParameterStep* self, const Array& gradient, std::optional<double> rate, bool adaptive,
-             bool momentum) {
-            new (self) ParameterStep{span_of(gradient), rate, adaptive, momentum};
+          [](ParameterStep* self, const Array& gradient) {
+            new (self) ParameterStep{span_of(gradient)};
           },
-          nb::arg("gradient").none().noconvert(), nb::arg("rate").none(), nb::arg("adaptive"),
-          nb::arg("momentum"), nb::keep_alive<1, 2>());
+          nb::arg("gradient").none().noconvert(), nb::keep_alive<1, 2>())
+      .def_rw("rate", &ParameterStep::rate, nb::arg("rate").none())
+      .def_rw("adaptive", &ParameterStep::adaptive)
+      .def_rw("momentum", &ParameterStep::momentum)
+      .def_rw("ascends", &ParameterStep::ascends)
+      .def_rw("loss_scale", &ParameterStep::loss_scale);
   nb::class_<TrialResult>(module, "TrialResult")
       .def_rw("reading", &TrialResult::reading)
       .def_ro("passes", &TrialResult::passes);
@@ -70,8 +88,18 @@ const Binder binder(80, [](nb::module_& module) {
       .def("begin_backward", with_arrays(&Recorder::begin_backward), embedding, head)
       .def("end_backward", with_arrays(&Recorder::end_backward), embedding, head)
       .def("gradient_seen", with_arrays(&Recorder::gradient_seen), embedding, head)
-      .def("clip", &Recorder::clip)
-      .def("step", &Recorder::step, embedding, head, condition)
+      .def("gradient_read", &Recorder::gradient_read, nb::arg("in_backward"))
+      .def(
+          "begin_step",
+          [](Recorder& self, std::optional<ParameterStep> of_embedding,
+             std::optional<ParameterStep> of_head, const std::vector<std::string>& others,
+             const ProbeCondition& now) { self.begin_step({of_embedding, of_head, others}, now); },
+          embedding, head, nb::arg("others"), condition)
+      .def("end_step", with_arrays(&Recorder::end_step), embedding, head)
+      .def(
+          "embedding_seen",
+          [](Recorder& self, const Array& sample) { self.embedding_seen(span_of(sample)); },
+          nb::arg("sample").none())
       .def("end", with_arrays(&Recorder::end), embedding, head, condition,
            nb::arg("was_given_optimizer") = false)
       .def_prop_ro("has_stepped", &Recorder::has_stepped)
@@ -88,6 +116,17 @@ const Binder binder(80, [](nb::module_& module) {
       .def("updates", &Recorder::updates, nb::rv_policy::copy)
       .def("update", &Recorder::update)
       .def("epoch", &Recorder::epoch);
+
+  nb::class_<Amplification>(module, "Amplification")
+      .def_ro("shrink", &Amplification::shrink)
+      .def_ro("gain", &Amplification::gain);
+  module.def("second_run", &second_run, nb::arg("first"));
+  module.def("judge_clipping", &judge_clipping, nb::arg("first"), nb::arg("second"),
+             nb::arg("error") = "");
+  module.def("judge_coverage", &judge_coverage, nb::arg("updates"));
+  bind_readings<Report>(module);
+  bind_readings<Update>(module);
+  bind_readings<Epoch>(module);
 });
 
 }  // namespace

@@ -16,6 +16,7 @@ void bind_updates(nb::module_& module) {
       .def_ro("lr", &LoopOptions::lr)
       .def_ro("clipping", &LoopOptions::clipping);
   module.def("require_loop_options", &require_loop_options);
+  module.def("default_epoch_lengths", [] { return default_epoch_lengths().values(); });
   module.def("shrink_for", &shrink_for);
 
   nb::class_<Update>(module, "Update")

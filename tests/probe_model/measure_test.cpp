@@ -230,13 +230,9 @@ TEST(NoReading, SaysWhy) {
   EXPECT_EQ(after([](Probe& model) { model.zero_grad(); }), "no-gradient");
   EXPECT_EQ(after([](Probe& model) { model.zero_grad(false); }), "zero-gradient");
   EXPECT_EQ(after([](Probe& model) { model.head_weight().grad().div_(0); }), "not-finite");
-  EXPECT_EQ(after([](Probe& model) { torch::optim::AdamW(model.parameters()).step(); }),
-            "weights-changed");
+  EXPECT_EQ(after([](Probe& model) { model.head_weight().data().mul_(2); }), "weights-changed");
   EXPECT_EQ(after([](Probe& model) { model.parameters()[0].requires_grad_(false); }),
             "frozen-embedding");
-  EXPECT_EQ(
-      after([](Probe& model) { torch::nn::utils::clip_grad_norm_(model.parameters(), 1e-4); }),
-      "clipped");
 }
 
 TEST(Split, ListsTheSequencesOfEachForwardPass) {

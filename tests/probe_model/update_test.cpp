@@ -120,7 +120,7 @@ TEST(Update, AHeadThatIsLeftOutFails) {
   EXPECT_THAT(xray::check_update(coarse).blind_spots, Contains("the head's update"));
 }
 
-TEST(Update, ClippingInsideAccumulationIsABlindSpotUntilItActs) {
+TEST(Update, ClippingInsideAccumulationFailsInOneRunOrInTwo) {
   const auto clips = [](Probe& model, const Sequences& sequences, Optimizer& optimizer) {
     for (const auto& sequence : sequences) {
       backward(model, sequence, targets(sequences));
@@ -128,8 +128,7 @@ TEST(Update, ClippingInsideAccumulationIsABlindSpotUntilItActs) {
     }
     optimizer.step();
   };
-  EXPECT_THAT(xray::check_update(xray::measure_update(clips, kShort)).blind_spots,
-              Contains(HasSubstr("clipping inside accumulation")));
+  EXPECT_EQ(measured(clips), "clipped-early at gradient");
   EXPECT_EQ(measured(clips, {.clipping = true}), "clipped-inside-accumulation at gradient");
 }
 

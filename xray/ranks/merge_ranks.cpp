@@ -1,6 +1,7 @@
 #include "xray/ranks/merge_ranks.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "xray/ranks/shards.hpp"
@@ -10,6 +11,11 @@
 #include "xray/support/format.hpp"
 
 namespace xray::detail {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GradientHandling, touched, opaque, followed, before_complete,
+                                   factors, clipped_by_value, head_over_embedding, after_step,
+                                   other_norm, float16_gain)
+
 namespace {
 
 struct Part {
@@ -27,6 +33,7 @@ Part parse_part(const std::string& packed) {
             {},
             json.at("wrapper"),
             json.at("stepped")};
+  part.reading.handling = json.at("handling");
   for (const auto& pass : json.at("fed")) {
     Fed& runs = part.fed.emplace_back();
     for (const auto& run : pass) runs.push_back({run.at(0), run.at(1)});
@@ -232,6 +239,39 @@ std::optional<Rival> empty_rank_rival(const Reading& reading) {
                intended::per_rank_mean(reading.targets, reading.split)};
 }
 
+/// JSON has no infinity or NaN. The reading of such a gradient says that it is not finite.
+GradientHandling finite(GradientHandling handling) {
+  if (!std::isfinite(handling.other_norm)) handling.other_norm = 0;
+  return handling;
+}
+
+/// The factors on the complete gradient are alike on all ranks, so those of one rank serve.
+GradientHandling merged_handling(const std::vector<Part>& parts) {
+  const auto factors = [](const Part& part) { return part.reading.handling.factors.size(); };
+  GradientHandling all = std::ranges::max_element(parts, {}, factors)->reading.handling;
+  all.before_complete = all.after_step = 1;
+  for (const Part& part : parts) {
+    const GradientHandling& own = part.reading.handling;
+    all.touched |= own.touched;
+    all.clipped_by_value |= own.clipped_by_value;
+    all.before_complete *= own.before_complete;
+    all.after_step *= own.after_step;
+    all.float16_gain = std::min(all.float16_gain, own.float16_gain);
+  }
+  // The reduction mixes the ranks' gradients, and a rank's shard may be clipped by its own norm.
+  all.opaque = true;
+  return all;
+}
+
+/// A parameter that only some ranks step may be sent from those to the others.
+void drop_partly_stepped(const std::vector<Part>& parts, std::vector<Cause>& findings) {
+  std::erase_if(findings, [&](const Cause& finding) {
+    return finding.id == "not-in-optimizer" && std::ranges::any_of(parts, [&](const Part& part) {
+             return std::ranges::count(part.reading.findings, finding.text, &Cause::text) == 0;
+           });
+  });
+}
+
 std::string run_note(const std::vector<Part>& parts) {
   std::vector<std::string> wrappers;
   for (const Part& part : parts) {
@@ -254,6 +294,7 @@ std::string rank_part(const Reading& reading, const Batch& batch,
   }
   return dump({{"report", make_report(reading).to_json()},
                {"digest", layout_digest(batch.layout)},
+               {"handling", finite(reading.handling)},
                {"fed", fed},
                {"wrapper", wrapper},
                {"stepped", stepped}});
@@ -283,6 +324,8 @@ Report merge_ranks(std::string_view operation, const std::vector<std::string>& p
     add_new(merged.notes, reading.notes);
     fed.push_back(passes);
   }
+  merged.handling = merged_handling(parts);
+  drop_partly_stepped(parts, merged.findings);
   for (Rival& rival : shard_rivals(merged, fed)) merged.rivals.push_back(std::move(rival));
   if (auto rival = empty_rank_rival(merged)) merged.rivals.push_back(std::move(*rival));
   if (parts.size() > 1 && observed &&

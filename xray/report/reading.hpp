@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "token_xray/verdict.hpp"
+#include "xray/report/gradient_handling.hpp"
 #include "xray/support/precision.hpp"
 
 namespace xray::detail {
@@ -72,6 +73,8 @@ struct Reading {
   std::vector<std::string> blind_spots;
   std::vector<std::string> notes;
   std::map<std::string, std::string> versions;
+  /// It is not saved, since its findings are.
+  GradientHandling handling;
 
   double total_targets() const;
 };

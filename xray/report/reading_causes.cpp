@@ -7,8 +7,7 @@ namespace xray::detail::reading_cause {
 Cause no_gradient() {
   return {"no-gradient", "the step left no gradient on the probe's embedding.",
           "call backward on a loss of the model that the step is given. If the step clears its "
-          "gradients, let it update through the optimizer that the measurement watches (in C++, a "
-          "third argument torch::optim::Optimizer&)."};
+          "gradients, let it step an optimizer on the model's parameters first."};
 }
 
 Cause zero_gradient() {
@@ -27,16 +26,15 @@ Cause not_finite() {
 Cause weights_changed() {
   return {"weights-changed",
           "the step changed the probe's weights, so its gradient no longer shows token weights.",
-          "update only through the optimizer that the measurement watches (in C++, a third "
-          "argument torch::optim::Optimizer&), and do not initialise, load or cast the model."};
+          "update only through an optimizer on the model's own parameters, and do not initialise, "
+          "load or cast the model. For an update by hand or through a copy, call measure_update."};
 }
 
 Cause frozen_embedding() {
-  return {
-      "frozen-embedding",
-      "the probe's embedding is frozen, replaced or not given to the optimizer, and the weights "
-      "are read from its gradient.",
-      "leave the embedding in place and trainable during the measurement."};
+  return {"frozen-embedding",
+          "the probe's embedding is frozen, replaced or not updated, and the weights "
+          "are read from its gradient.",
+          "leave the embedding in place and trainable during the measurement."};
 }
 
 Cause tied_embeddings() {
@@ -60,12 +58,21 @@ Cause undeclared_float16() {
       "pass dtype=torch.float16 or autocast=torch.float16."};
 }
 
-Cause clipped_early() {
-  return {
-      "clipped-early",
-      "the step clipped the gradient and then ran backward again, so whenever clipping is active "
-      "the earlier micro-batches lose weight.",
-      "clip once, after the last micro-batch."};
+Cause ascent() {
+  return {"ascent", "the optimizer moves along the gradient and not against it, so the loss rises.",
+          "turn maximize off, and keep the learning rate above 0."};
+}
+
+Cause not_in_optimizer(const std::vector<std::string>& names) {
+  constexpr size_t kShown = 4;
+  std::string list;
+  for (size_t i = 0; i < std::min(names.size(), kShown); ++i) list += (i ? ", " : "") + names[i];
+  if (names.size() > kShown) list += text(" and ", names.size() - kShown, " more");
+  return {"not-in-optimizer",
+          text("no optimizer steps ", list, ", although ", names.size() == 1 ? "it is" : "they are",
+               " trainable."),
+          "give every trainable parameter to an optimizer and step each optimizer in every update, "
+          "or freeze what is not to be trained."};
 }
 
 Cause several_updates(int updates) {

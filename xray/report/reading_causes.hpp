@@ -18,6 +18,8 @@ Cause undeclared_float16();
 // Findings.
 Cause several_updates(int updates);
 Cause gradient_never_applied();
-Cause clipped_early();
+Cause ascent();
+/// `names` lists the parameters.
+Cause not_in_optimizer(const std::vector<std::string>& names);
 
 }  // namespace xray::detail::reading_cause

@@ -5,23 +5,23 @@
 #include <span>
 #include <vector>
 
-#include "xray/support/precision.hpp"
-
 namespace xray::detail {
 
 struct GradientChange {
-  enum class Kind { none, cleared, scaled, other };
+  enum class Kind { none, cleared, scaled, clipped_by_value, other };
   Kind kind = Kind::none;
-  /// For a scaled gradient: its new size over its old one.
+  /// For a scaled or clipped gradient: its new size over its old one.
   double factor = 1;
 };
 
 class GradientTracker {
  public:
-  /// How the sample differs from the previous one. An empty sample stands for no gradient, and
-  /// `stored` is the type that the gradient is kept in.
-  GradientChange see(std::span<const double> sample, Precision stored);
+  /// How the sample differs from the previous one. An empty sample stands for no gradient.
+  GradientChange see(std::span<const double> sample);
   bool has_gradient() const { return !last_.empty(); }
+  /// Of the last sample: its dot product with other values, and the size of its largest entry.
+  double dot_with(std::span<const double> values) const;
+  double largest() const;
 
  private:
   /// Empty if the gradient is missing or zero.

@@ -1,14 +1,14 @@
 #include "xray/trial/trial_recorder.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "xray/readout/readout.hpp"
 #include "xray/report/reading_causes.hpp"
 #include "xray/report/select_sequences.hpp"
-#include "xray/support/format.hpp"
-#include "xray/support/require.hpp"
 #include "xray/updates/update_causes.hpp"
+#include "xray/verdict/comparison.hpp"
 
 namespace xray::detail {
 namespace {
@@ -22,6 +22,18 @@ std::optional<Cause> why_unreadable(const ProbeCondition& probe) {
   if (!probe.as_planted) return reading_cause::weights_changed();
   if (probe.noisy) return reading_cause::noisy_hidden_state();
   return std::nullopt;
+}
+
+/// Whether a write adds what one of LibTorch's optimizers adds in its first step: the gradient, or
+/// up to twice as much under Nesterov momentum. Anything else is an update by hand.
+bool adds_the_gradient(GradientTracker gradient, std::span<const double> added) {
+  const GradientChange change = gradient.see(added);
+  return change.kind == Kind::none ||
+         (change.kind == Kind::scaled && change.factor > 1 && change.factor < 2);
+}
+
+void negate(std::vector<double>& values) {
+  for (double& value : values) value = -value;
 }
 
 template <class Item>
@@ -38,7 +50,6 @@ TrialRecorder::TrialRecorder(const Batch& batch, const ProbeWeights& planted, To
       planted_(planted),
       loss_(std::move(loss)),
       tolerance_(tolerance),
-      clipping_declared_(updating && updating->clipping),
       finder_(batch) {
   if (updating) changes_.emplace(batch, planted, loss_, *updating, tolerance);
 }
@@ -54,72 +65,105 @@ void TrialRecorder::begin_backward(const Matrices& sample) {
 }
 
 void TrialRecorder::end_backward(const Matrices& sample) {
-  head_gradient_.see(sample.head, condition_.stored);
-  const Kind change = embedding_gradient_.see(sample.embedding, condition_.stored).kind;
-  if (change == Kind::cleared) zero_grad();
+  const Kind change = history_.accept(sample);
+  largest_ = std::max(largest_, history_.embedding().largest());
+  if (change == Kind::cleared) stale_ = false;
   // A pass may be for another model, or may only return a gradient, as torch.autograd.grad does.
   if (change == Kind::none || change == Kind::cleared || stepped_in_backward_) return;
-  unapplied_ = true;
-  open_.clipped_by = 1;
-  if (open_.clip_can_act && !clipping_declared_) open_.findings = {reading_cause::clipped_early()};
-  if (std::exchange(stale_, false) && !updates_.empty()) {
+  if (stale_ && !updates_.empty()) {
     const std::vector<int> earlier = weighted_sequences(updates_.back().reading);
     if (!earlier.empty()) open_.findings.push_back(update_cause::stale_gradient(earlier));
   }
+  new_gradient();
+}
+
+void TrialRecorder::new_gradient() {
+  history_.grew();
+  unapplied_ = true;
+  stale_ = false;
 }
 
 void TrialRecorder::gradient_seen(const Matrices& sample) {
-  head_gradient_.see(sample.head, condition_.stored);
-  const Kind change = embedding_gradient_.see(sample.embedding, condition_.stored).kind;
-  if (change == Kind::cleared) zero_grad();
+  const Kind change = history_.see(sample);
+  if (change == Kind::cleared) stale_ = false;
   // The step has set the gradient by hand, from the forward passes since the last update.
   if (change == Kind::other && !open_.embedding && !open_.passes.empty()) {
-    unapplied_ = true;
-    stale_ = false;
+    new_gradient();
+    history_.current().opaque = true;
   }
 }
 
-void TrialRecorder::clip(double factor, bool can_act) {
-  open_.clipped_by *= factor;
-  open_.clip_can_act |= can_act;
+void TrialRecorder::gradient_read(bool in_backward) {
+  history_.current().touched |= in_backward || unapplied_ || stale_;
+  history_.current().opaque |= in_backward;
 }
 
-void TrialRecorder::zero_grad() { stale_ = false; }
-
-void TrialRecorder::step(const std::optional<ParameterStep>& embedding,
-                         const std::optional<ParameterStep>& head,
-                         const ProbeCondition& condition) {
+void TrialRecorder::begin_step(const OptimizerStep& step, const ProbeCondition& condition) {
+  const auto& [embedding, head, others, inferred, added] = step;
   if (open_.embedding && (embedding || (head && open_.head))) close_update();
   condition_ = condition;
+  open_.trained.insert(condition.others.begin(), condition.others.end());
+  open_.stepped.insert(others.begin(), others.end());
+  if (head) {
+    open_.stepped.insert(condition.head_name);
+    open_.head_ascends = head->ascends;
+  }
   if (embedding) {
+    open_.stepped.insert(condition.embedding_name);
+    open_.embedding_ascends = embedding->ascends;
+    if (embedding->loss_scale != 1) history_.scaled(1 / embedding->loss_scale);
+    history_.current().other_norm = condition.other_norm;
+    history_.current().followed = !(inferred && changes_);
     unapplied_ = false;
     stepped_in_backward_ = true;
-    stale_ = embedding_gradient_.has_gradient();
+    stale_ = history_.embedding().has_gradient();
   }
-  if (changes_) return step_with_update(embedding, head);
+  history_.stepped(embedding.has_value(), head.has_value());
+  if (changes_) {
+    if (!inferred) step_with_update(step);
+    return;
+  }
   if (!open_.unreadable) open_.unreadable = why_unreadable(condition);
-  if (embedding) open_.embedding = unclipped(embedding->gradient, false);
-  if (head) open_.head = unclipped(head->gradient, condition.head_trainable);
+  if (!added.empty() && !has_stepped() &&
+      !adds_the_gradient(history_.embedding(), added)) {
+    open_.unreadable = reading_cause::weights_changed();
+  }
+  if (embedding) open_.embedding.emplace(embedding->gradient.begin(), embedding->gradient.end());
+  if (head) open_.head = head_gradient(head->gradient);
 }
 
-void TrialRecorder::step_with_update(const std::optional<ParameterStep>& embedding,
-                                     const std::optional<ParameterStep>& head) {
-  for (const auto& parameter : {embedding, head}) {
+void TrialRecorder::embedding_seen(std::span<const double> sample) {
+  if (std::ranges::all_of(sample, [](double value) { return value == 0; })) return;
+  if (!open_.stepped.contains(condition_.embedding_name)) history_.current().followed = false;
+  history_.stepped(true, false);
+  const double along = history_.embedding().dot_with(sample);
+  if (updates_.empty() && along != 0 && std::isfinite(along)) ascends_ = along > 0;
+}
+
+void TrialRecorder::step_with_update(const OptimizerStep& step) {
+  for (const auto& parameter : {step.embedding, step.head}) {
     if (parameter && parameter->momentum) changes_->refuse(update_cause::momentum());
     if (parameter && parameter->adaptive) changes_->refuse(update_cause::not_sgd());
   }
-  if (embedding) open_.embedding_rate = embedding->rate;
-  if (head) open_.head_rate = head->rate;
+  if (step.embedding) open_.embedding_rate = step.embedding->rate;
+  if (step.head) open_.head_rate = step.head->rate;
   if (const auto rate = open_.embedding_rate) {
     changes_->saw_rates({*rate, open_.head_rate.value_or(*rate)});
   }
-  if (!embedding) return;
-  if (std::exchange(open_.clipped_by, 1) != 1 && !clipping_declared_) {
-    changes_->refuse(update_cause::clipped());
-  }
-  const std::vector<double> of_head =
-      head ? unclipped(head->gradient, condition_.head_trainable) : std::vector<double>();
-  if (changes_->saw_step({embedding->gradient, of_head}, conditions())) open_ = {};
+  if (!step.embedding) return;
+  const std::vector<double> head =
+      step.head ? head_gradient(step.head->gradient) : std::vector<double>();
+  if (!changes_->saw_step({step.embedding->gradient, head}, conditions())) return;
+  handling_of_.push_back(history_.index());
+  open_ = {};
+}
+
+std::vector<std::string> TrialRecorder::unstepped() const {
+  std::set<std::string> names = open_.trained;
+  if (condition_.embedding_trainable) names.insert(condition_.embedding_name);
+  if (condition_.head_trainable) names.insert(condition_.head_name);
+  std::erase_if(names, [&](const std::string& name) { return open_.stepped.contains(name); });
+  return {names.begin(), names.end()};
 }
 
 void TrialRecorder::check_probe(const ProbeCondition& condition) {
@@ -134,37 +178,84 @@ void TrialRecorder::check_probe(const ProbeCondition& condition) {
 void TrialRecorder::weights_moved(const Matrices& weights, const ProbeCondition& condition) {
   condition_ = condition;
   if (condition.noisy) changes_->refuse(reading_cause::noisy_hidden_state());
-  if (!changes_->saw_change(weights, conditions(), open_.findings)) return;
+  std::vector<Cause> findings;
+  if (!open_.stepped.contains(condition.embedding_name)) {
+    history_.current().followed = false;
+  } else if (const auto names = unstepped(); !names.empty()) {
+    // A head that has moved was updated in some other way, which its change is judged by.
+    if (names != std::vector{condition.head_name}) {
+      findings = {reading_cause::not_in_optimizer(names)};
+    } else if (condition.head_as_planted) {
+      findings = {update_cause::head_update()};
+    }
+  }
+  if (!changes_->saw_change(weights, conditions(), findings)) return;
+  history_.stepped(true, true);
+  handling_of_.push_back(history_.index());
   open_ = {};
   unapplied_ = false;
 }
 
 void TrialRecorder::end(const Matrices& gradient, const ProbeCondition& condition,
                         bool was_given_optimizer) {
+  // The head has moved without an optimizer, so it was updated by hand or through a copy.
+  if (!open_.head && !condition.head_as_planted) open_.unreadable = why_unreadable(condition);
   if (open_.embedding) close_update();
   condition_ = condition;
   if (changes_) {
     if (condition.replaced) check_probe(condition);
+    for (size_t u = 0; u < handling_of_.size(); ++u) changes_->set_handling(u, handling_of(u));
     return;
   }
-  if (!updates_.empty()) {
-    Reading& last = updates_.back().reading;
-    if (unapplied_) last.findings.push_back(reading_cause::gradient_never_applied());
-    // An optimizer that was not seen has run after the one that was handed out.
-    if (was_given_optimizer && !condition.as_planted) {
-      last = without_reading(last, reading_cause::weights_changed());
-    }
-    return;
+  if (updates_.empty()) return end_without_update(gradient, was_given_optimizer);
+  for (size_t u = 0; u < updates_.size(); ++u) updates_[u].reading.handling = handling_of(u);
+  Reading& last = updates_.back().reading;
+  if (unapplied_) {
+    last.findings.push_back(reading_cause::gradient_never_applied());
+    // Those forward passes did reach the model, which the diagnosis needs to know.
+    const Reading rest = read({}, condition);
+    if (!last.split.empty() && !rest.split.empty()) append(last.split[0], rest.split[0]);
+    append(last.pass_positions, rest.pass_positions);
   }
-  open_.unreadable = open_.head ? reading_cause::frozen_embedding() : why_unreadable(condition);
-  open_.embedding = unclipped(gradient.embedding, false);
-  open_.head = unclipped(gradient.head, condition.head_trainable);
+  // Something that is no optimizer has changed the weights after the one that was handed out.
+  if (was_given_optimizer && !condition.as_planted) {
+    last = without_reading(last, reading_cause::weights_changed());
+  }
+}
+
+void TrialRecorder::end_without_update(const Matrices& gradient, bool was_given_optimizer) {
+  const bool others_stepped = !open_.stepped.empty();
+  open_.unreadable = why_unreadable(condition_);
+  if (others_stepped && !open_.unreadable) {
+    open_.findings.push_back(reading_cause::not_in_optimizer(unstepped()));
+    if (gradient.embedding.empty()) open_.unreadable = reading_cause::frozen_embedding();
+  }
+  open_.stepped.clear();
+  open_.embedding.emplace(gradient.embedding.begin(), gradient.embedding.end());
+  if (!open_.head) open_.head = head_gradient(gradient.head);
+  history_.current().other_norm = condition_.other_norm;
   close_update();
   last_gradient_ = std::move(updates_.back());
   updates_.clear();
-  if (was_given_optimizer && !last_gradient_->reading.no_reading) {
-    last_gradient_->reading.findings.push_back(reading_cause::gradient_never_applied());
+  Reading& reading = last_gradient_->reading;
+  reading.handling = handling_of(0);
+  if (was_given_optimizer && !others_stepped && !reading.no_reading) {
+    reading.findings.push_back(reading_cause::gradient_never_applied());
   }
+}
+
+GradientHandling TrialRecorder::handling_of(size_t update) const {
+  GradientHandling handling = history_.at(handling_of_[update]);
+  handling.touched |= condition_.hooked;
+  handling.opaque |= condition_.hooked || !handling.followed;
+  // Only a probe for float16 has an unshrunk gradient.
+  if (planted_.shrink != 1) return handling;
+  // A gradient that is kept in float16 must stay in its range, and so must the square of its norm.
+  const double room = std::exp2(std::floor(std::log2(std::clamp(2048 / largest_, 1.0, 256.0))));
+  handling.float16_gain = condition_.stored == Precision::float16 ? room : 0x1p16;
+  // A hook cannot amplify a gradient that leaves no room, or one whose parameter was replaced.
+  handling.touched &= handling.float16_gain > 1 && !condition_.replaced;
+  return handling;
 }
 
 TrialResult TrialRecorder::result() const {
@@ -201,24 +292,36 @@ Conditions TrialRecorder::conditions() const {
           !condition_.head_as_planted};
 }
 
-std::vector<double> TrialRecorder::unclipped(std::span<const double> gradient,
-                                             bool zeros_if_missing) const {
-  std::vector<double> values(gradient.begin(), gradient.end());
-  for (double& value : values) value /= open_.clipped_by;
-  if (zeros_if_missing) values.resize(static_cast<size_t>(planted_.vocab) * planted_.hidden);
-  return values;
+std::vector<double> TrialRecorder::head_gradient(std::span<const double> gradient) const {
+  if (gradient.empty() && condition_.head_trainable) {
+    return std::vector<double>(static_cast<size_t>(planted_.vocab) * planted_.hidden);
+  }
+  return {gradient.begin(), gradient.end()};
 }
 
 void TrialRecorder::close_update() {
   if (!open_.head) open_.head.emplace();
+  // What an optimizer ascends counts with the other sign, so a negated loss under maximize is
+  // right.
+  const bool ascends = ascends_.value_or(open_.embedding_ascends);
+  if (ascends) negate(*open_.embedding);
+  if (ascends != (open_.head_ascends != open_.embedding_ascends)) negate(*open_.head);
   Reading reading = open_.unreadable ? without_reading(read({}, condition_), *open_.unreadable)
                                      : read({*open_.embedding, *open_.head}, condition_);
-  if (open_.head->empty()) reading.blind_spots.emplace_back("the frozen head's gradient");
-  if (open_.clipped_by != 1) {
-    reading.notes.push_back(
-        text("Clipping scaled the gradient by ", rounded(open_.clipped_by), "; this was undone."));
-  }
+  if (!condition_.head_trainable) reading.blind_spots.emplace_back("the frozen head's gradient");
   append(reading.findings, open_.findings);
+  if (const auto names = unstepped();
+      !open_.stepped.empty() && !open_.unreadable && !names.empty()) {
+    reading.findings.push_back(reading_cause::not_in_optimizer(names));
+  }
+  const double noise = reading.tolerance * mean_size(reading.weights);
+  const auto has_no_positive = [&](const std::vector<double>& row) {
+    return std::ranges::all_of(row, [&](double weight) { return weight <= noise; });
+  };
+  if (ascends && !reading.no_reading && std::ranges::all_of(reading.weights, has_no_positive)) {
+    reading.findings.push_back(reading_cause::ascent());
+  }
+  handling_of_.push_back(history_.index());
   updates_.push_back({std::move(reading), std::move(open_.passes)});
   open_ = {};
 }

@@ -4,12 +4,13 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "xray/tracing/sequence_finder.hpp"
-#include "xray/trial/gradient_tracker.hpp"
+#include "xray/trial/gradient_history.hpp"
 #include "xray/updates/update_recorder.hpp"
 
 namespace xray::detail {
@@ -30,6 +31,14 @@ struct ProbeCondition {
   /// The step added noise to the hidden state, or used float16 without declaring it.
   bool noisy = false;
   bool undeclared_float16 = false;
+  /// The step has put a hook on the gradient of the embedding or the head.
+  bool hooked = false;
+  /// The names of the embedding and the head, and of the other parameters that have a gradient.
+  std::string embedding_name = "the embedding";
+  std::string head_name = "the head";
+  std::vector<std::string> others;
+  /// The norm of those others' gradients together.
+  double other_norm = 0;
   std::vector<std::string> notes;
   std::vector<std::string> blind_spots;
   std::map<std::string, std::string> versions;
@@ -43,6 +52,23 @@ struct ParameterStep {
   /// Whether each weight has a step size of its own, and whether earlier gradients are mixed in.
   bool adaptive = false;
   bool momentum = false;
+  /// Whether the optimizer's settings make it move along the gradient.
+  bool ascends = false;
+  /// The loss scale, if the optimizer divides by it itself. `gradient` is already divided.
+  double loss_scale = 1;
+};
+
+/// What one optimizer is about to do.
+struct OptimizerStep {
+  /// Not set for a parameter that it does not hold.
+  std::optional<ParameterStep> embedding;
+  std::optional<ParameterStep> head;
+  /// The names of the other parameters that it holds.
+  std::vector<std::string> others{};
+  /// Whether the step is inferred from a write to a parameter, without seeing any optimizer.
+  bool inferred = false;
+  /// If such a write adds a multiple of a tensor to the embedding: a sample of that tensor.
+  std::span<const double> added{};
 };
 
 /// The reading of one update, with the flat input ids of each forward pass that led to it.
@@ -69,14 +95,15 @@ class TrialRecorder {
   void forward(std::span<const int64_t> ids);
   void begin_backward(const Matrices& sample);
   void end_backward(const Matrices& sample);
-  /// The gradient at any other moment. This reports a clip or a zero_grad if there was one.
+  /// The gradient at any other moment. The recorder finds each clip and zero_grad from these.
   void gradient_seen(const Matrices& sample);
-  /// `can_act` says that the limit is low enough to change a gradient of ordinary size.
-  void clip(double factor, bool can_act);
-  void zero_grad();
-  /// An optimizer is about to step. It is given nothing for a parameter that it does not hold.
-  void step(const std::optional<ParameterStep>& embedding, const std::optional<ParameterStep>& head,
-            const ProbeCondition& condition);
+  /// The step reads the gradient for a purpose of its own, or does so `in_backward`.
+  void gradient_read(bool in_backward);
+  void begin_step(const OptimizerStep& step, const ProbeCondition& condition);
+  /// The optimizer has returned. It may have used the gradient as scratch space.
+  void end_step(const Matrices& sample) { history_.accept(sample); }
+  /// A sample of the embedding itself. Those columns are zero until an update moves them.
+  void embedding_seen(std::span<const double> sample);
   /// The step has returned. The gradient is needed only if no optimizer has stepped.
   void end(const Matrices& gradient, const ProbeCondition& condition, bool was_given_optimizer);
   bool has_stepped() const { return open_.embedding || !updates_.empty(); }
@@ -117,28 +144,40 @@ class TrialRecorder {
     std::vector<Cause> findings;
     std::optional<double> embedding_rate;
     std::optional<double> head_rate;
-    double clipped_by = 1;
-    bool clip_can_act = false;
+    /// The parameters that have a gradient, and those that an optimizer has stepped.
+    std::set<std::string> trained;
+    std::set<std::string> stepped;
+    /// What the optimizers' settings say of their direction.
+    bool embedding_ascends = false;
+    bool head_ascends = false;
   };
 
   Conditions conditions() const;
-  /// The gradient as it was before clipping. A trainable head without one gets zeros.
-  std::vector<double> unclipped(std::span<const double> gradient, bool zeros_if_missing) const;
-  void step_with_update(const std::optional<ParameterStep>& embedding,
-                        const std::optional<ParameterStep>& head);
+  /// A trainable head without a gradient is a head that the loss has left out, and gets zeros.
+  std::vector<double> head_gradient(std::span<const double> gradient) const;
+  void new_gradient();
+  void step_with_update(const OptimizerStep& step);
+  /// The names of the parameters that the open update should have stepped, and has not.
+  std::vector<std::string> unstepped() const;
   void close_update();
+  void end_without_update(const Matrices& gradient, bool was_given_optimizer);
+  GradientHandling handling_of(size_t update) const;
 
   const Batch& batch_;
   const ProbeWeights& planted_;
   TokenLoss loss_;
   std::optional<double> tolerance_;
-  bool clipping_declared_;
   SequenceFinder finder_;
   std::optional<UpdateRecorder> changes_;
 
   ProbeCondition condition_;
-  GradientTracker embedding_gradient_;
-  GradientTracker head_gradient_;
+  GradientHistory history_;
+  /// For each update, its place in the history.
+  std::vector<size_t> handling_of_;
+  /// The largest sampled entry of a gradient, which bounds the gain that float16 can take.
+  double largest_ = 0;
+  /// Whether the first update moved the embedding along its gradient, if that showed.
+  std::optional<bool> ascends_;
   OpenUpdate open_;
   std::vector<TrialResult> updates_;
   /// The reading of a step that made no update.

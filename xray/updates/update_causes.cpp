@@ -56,12 +56,6 @@ Cause not_reduced_yet() {
           "step the optimizer that the measurement watches, or judge the update alone."};
 }
 
-Cause clipped() {
-  return {"clipped",
-          "clipping scaled the gradient, so the size of the update says nothing about the weights.",
-          "pass clipping=True to judge their proportions, or turn clipping off."};
-}
-
 Cause replaced_parameters() {
   return {"replaced-parameters",
           "the step put other tensors in the place of the probe's embedding or head, as FSDP does, "

@@ -18,7 +18,6 @@ Cause changed_without_gradient();
 Cause copy_too_coarse();
 Cause underflow();
 Cause not_reduced_yet();
-Cause clipped();
 Cause replaced_parameters();
 
 // Faults.

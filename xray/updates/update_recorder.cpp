@@ -128,6 +128,12 @@ bool UpdateRecorder::saw_change(const Matrices& now, const Conditions& condition
   return true;
 }
 
+void UpdateRecorder::set_handling(size_t update, const GradientHandling& handling) {
+  UpdateRecord& record = records_.at(update);
+  record.applied.handling = handling;
+  if (record.handed) record.handed->handling = handling;
+}
+
 Reading UpdateRecorder::read(const Matrices& gradient, const Conditions& conditions,
                              Precision type) const {
   // Values that passed through float32 get its tolerance. Those of a half type get theirs only if
@@ -180,11 +186,9 @@ void UpdateRecorder::read_change(const WeightChange& change, const Conditions& c
   if (change.head.empty() || !(change.head_noise < largest / 10)) {
     applied.blind_spots.emplace_back("the head's update");
   }
-  if (record.backward_passes > 1) {
+  if (record.backward_passes > 1 && applied.shape_only) {
     applied.blind_spots.push_back(
-        applied.shape_only
-            ? text("clipping inside accumulation to a norm above ", rounded(open_.first_norm, 2))
-            : "clipping inside accumulation, which acts only with the option clipping");
+        text("clipping inside accumulation to a norm above ", rounded(open_.first_norm, 2)));
   }
   if (record.backward_passes > 1 && record.half_type) {
     applied.blind_spots.emplace_back(

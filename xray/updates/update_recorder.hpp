@@ -47,6 +47,8 @@ class UpdateRecorder {
   bool saw_change(const Matrices& now, const Conditions& conditions, std::vector<Cause> findings);
   const WeightTracker& weights() const { return weights_; }
 
+  void set_handling(size_t update, const GradientHandling& handling);
+
   /// Call one of these at the end. `unapplied` says that gradient came after the last update.
   Update update(const Conditions& conditions, bool unapplied);
   Epoch epoch(const Conditions& conditions, bool unapplied);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "xray/report/select_sequences.hpp"
 #include "xray/updates/update_record.hpp"
@@ -39,6 +40,14 @@ Update make_update(UpdateRecord record) {
 }
 
 }  // namespace detail
+
+Lengths default_epoch_lengths() {
+  // The period is prime too, so that no two windows hold the same lengths.
+  constexpr std::array kPattern{3, 2, 4, 9, 2, 3, 2, 5, 2, 3, 6};
+  std::vector<int> lengths(97);
+  for (size_t i = 0; i < lengths.size(); ++i) lengths[i] = kPattern[i % kPattern.size()];
+  return lengths;
+}
 
 Update::Update(std::shared_ptr<const detail::UpdateRecord> record) : record_(std::move(record)) {}
 

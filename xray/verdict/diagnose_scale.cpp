@@ -124,6 +124,12 @@ Cause diagnose_scale(const Reading& reading, double scale, double precision, boo
                  " accumulation steps."),
             "divide by what the window really holds, which is less at the end of an epoch."};
   }
+  if (scale >= 128 && is(std::exp2(std::round(std::log2(scale))))) {
+    return {
+        "loss-scale", text(far, ", as from a loss scale that has not been undone."),
+        "unscale the gradient before the optimizer has it. With a GradScaler, end the step with "
+        "scaler.step(optimizer) or scaler.unscale_(optimizer)."};
+  }
   if (whole_factor) {
     return {"accumulation-factor",
             text(far, ", as from a factor for the accumulation steps or the ranks."),
@@ -146,6 +152,13 @@ Cause diagnose_scale(const Reading& reading, double scale, double precision, boo
 }
 
 std::optional<Cause> clipping(const Reading& reading, double scale) {
+  if (reading.handling.undone != 1 && scale > 0) {
+    return Cause{"clipped",
+                 text("before it was clipped, the gradient was ", rounded(scale, 4),
+                      " times the intended one. That is a fault, unless the multiplication that "
+                      "clips it also undoes this factor."),
+                 "raise the clipping limit for the measurement."};
+  }
   if (!(scale > 0 && scale < 1 && reading.gradient_norm > 0)) return std::nullopt;
   // clip_grad_norm_ multiplies by limit / (norm + 1e-6).
   const double limit = reading.gradient_norm + 1e-6 * scale;

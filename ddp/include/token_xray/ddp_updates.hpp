@@ -13,7 +13,7 @@ Update measure_ddp_update(const RankStep& step, const Lengths& lengths = default
                           std::source_location place = std::source_location::current());
 
 /// measure_epoch in the same way.
-Epoch measure_ddp_epoch(const RankStep& loop, const Lengths& lengths = default_lengths(),
+Epoch measure_ddp_epoch(const RankStep& loop, const Lengths& lengths = default_epoch_lengths(),
                         const Ranks& ranks = {}, const LoopOptions& updating = {},
                         const Options& options = {},
                         std::source_location place = std::source_location::current());

@@ -48,8 +48,8 @@ struct Options {
   uint64_t seed = 0;
 };
 
-/// The user's batching, loss and backward for one update. A step that calls an optimizer takes it
-/// as a third argument, and is read from the gradient that it hands over.
+/// The user's batching, loss and backward for one update. A step may make its own optimizer, or
+/// take one as a third argument. It is read from the gradient that it hands over.
 class Step {
  public:
   template <class Function>
@@ -88,7 +88,8 @@ class Step {
   bool takes_optimizer_ = true;
 };
 
-/// Runs the step once on a probe and reads each token's weight. Lengths count all tokens.
+/// Runs the step on a probe and reads each token's weight. Lengths count all tokens. A step that
+/// touches its gradient is run a second time, on a new probe, to judge its clipping.
 /// Bad input throws std::invalid_argument; an exception from the step passes through unchanged.
 Report measure(const Step& step, const Lengths& lengths = default_lengths(),
                const Options& options = {});

@@ -15,7 +15,7 @@ Update measure_update(const Step& step, const Lengths& lengths = default_lengths
 
 /// The same for a loop that makes any number of updates. The probe's weights are put back before
 /// each forward pass, so each update is read on its own.
-Epoch measure_epoch(const Step& loop, const Lengths& lengths = default_lengths(),
+Epoch measure_epoch(const Step& loop, const Lengths& lengths = default_epoch_lengths(),
                     const LoopOptions& updating = {}, const Options& options = {});
 
 }  // namespace xray

@@ -3,15 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
+from token_xray import _core
 from token_xray._results.report import Report
-from token_xray._trials.measurements import Job, Step, measure_step
+from token_xray._trials.measurements import Job, Step, measure_each_step, measure_step
 
 
 def xray(step: Step, lengths: Iterable[int] | None = None, seed: int = 0, **options: Any) -> Report:
-    """Runs `step(model, sequences)` once on a probe, and reads each token's weight.
+    """Runs `step(model, sequences)` on a probe, and reads each token's weight.
 
     `model` is a transformers causal LM, and `sequences` are lists of ids with these `lengths`. The
-    step may stop after backward or make one optimizer step; several updates fail every check.
+    step may stop after backward or make one optimizer step; several updates fail every check. A
+    step that touches its gradient is run a second time, on a new probe, to judge its clipping.
 
     The options declare what the step is meant to do besides plain cross-entropy (`prompts`,
     `adds_bos`, `adds_eos`, `ends_with_eos`, `bos_id`, `eos_id`, `boundary_targets`, `temperature`,
@@ -43,16 +45,17 @@ def xray_updates(
 
     Each report has a row for every sequence, with zeros for those outside its update. Among
     several updates, a mean is over the sequences that the model saw since the previous one. A
-    gradient that no optimizer step follows fails the last report. The options are those of `xray`.
+    gradient that no optimizer step follows fails the last report, and so do sequences that the loop
+    drops or repeats. The options are those of `xray`.
     """
     __tracebackhide__ = True
-    trial = Job.checked("xray_updates", loop, lengths, None, seed=seed, **options).run()
-    if not (updates := trial.recorder.updates()):
+    lengths = _core.default_epoch_lengths() if lengths is None else lengths
+    job = Job.checked("xray_updates", loop, lengths, None, seed=seed, **options)
+    if not (reports := list(map(Report, measure_each_step(job)))):
         raise ValueError(
             "xray_updates: the loop made no step of a torch.optim optimizer that holds the "
             "probe's embedding. For a step that ends after backward, call xray."
         )
-    reports = [trial.report(update) for update in updates]
     for report in reports:
         seen = {i for passes in report.split for sequences in passes for i in sequences}
         if len(reports) > 1 and any(report.targets[i] for i in seen):

@@ -1,6 +1,6 @@
 """Measures one update of a configured transformers Trainer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from importlib import import_module
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from token_xray._trainers.replay import rebuilt, train_one_update
 from token_xray._trainers.replay_arguments import Changes
 from token_xray._trainers.tracer_rows import RowTemplates, batch_checker
 from token_xray._trainers.trainer_options import OPERATION, trainer_options
+from token_xray._trials.second_run import with_clipping_judged
 from token_xray._trials.trial import Trial
 
 # TRL's trainers whose loss is no cross-entropy, and the modules that replay them.
@@ -35,6 +36,23 @@ def _own_replay(trainer: Any) -> Callable[..., Report] | None:
             "the trainer, and compare the report with your own weights."
         )
     return None
+
+
+def _replay(trainer: Any, lengths: Any, seed: int, **options: Any) -> Report:
+    __tracebackhide__ = True
+    changes = Changes()
+    with undisturbed():
+        declared = trainer_options(trainer, changes, {"seed": seed, **options})
+        traced = RowTemplates(OPERATION, trainer, changes).traced(
+            lengths, declared, _core.make_batch
+        )
+        trial = Trial(OPERATION, traced.batch, declared)
+        with rebuilt(OPERATION, trainer, trial.model, traced.rows, changes) as copy:
+            trial.probe.notes += changes.notes
+            trial.probe.blind_spots += changes.unchecked
+            with traced.special if traced.special.moved else nullcontext():
+                trial.run(lambda: train_one_update(OPERATION, copy, batch_checker(traced)))
+    return trial.report()
 
 
 def xray_trainer(
@@ -62,18 +80,11 @@ def xray_trainer(
             f"{OPERATION}: the first argument must be a transformers Trainer, but is a "
             f"{type(trainer).__name__}. For a loop of your own, call xray."
         )
-    if replay := _own_replay(trainer):
-        return replay(trainer, lengths, seed, **options)
-    changes = Changes()
-    with undisturbed():
-        declared = trainer_options(trainer, changes, {"seed": seed, **options})
-        traced = RowTemplates(OPERATION, trainer, changes).traced(
-            lengths, declared, _core.make_batch
+    replay = _own_replay(trainer) or _replay
+    if isinstance(lengths, Iterator):
+        lengths = list(lengths)
+    return Report(
+        with_clipping_judged(
+            lambda size: replay(trainer, lengths, seed, _amplification=size, **options)._core
         )
-        trial = Trial(OPERATION, traced.batch, declared)
-        with rebuilt(OPERATION, trainer, trial.model, traced.rows, changes) as copy:
-            trial.probe.notes += changes.notes
-            trial.probe.blind_spots += changes.unchecked
-            with traced.special if traced.special.moved else nullcontext():
-                trial.run(lambda: train_one_update(OPERATION, copy, batch_checker(traced)))
-    return trial.report()
+    )

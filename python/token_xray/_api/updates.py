@@ -36,8 +36,8 @@ def measure_update(
     probe's weights.
 
     The rate is read from a torch.optim optimizer that holds the probe's parameters. A step that
-    updates them by hand or through a copy must give it as `lr`. `clipping` makes the gradient so
-    large that clipping acts, and judges the weights up to a common factor. The other options are
+    updates them by hand or through a copy must give it as `lr`. `clipping` runs it only once,
+    with a gradient so large that clipping acts, and judges the weights up to a common factor. The other options are
     those of `xray`. Under torchrun, every rank gets the update of all ranks together.
     """
     __tracebackhide__ = True
@@ -80,5 +80,6 @@ def measure_epoch(
     With `world`, the loop runs on that many new ranks, as in `xray_ddp`.
     """
     __tracebackhide__ = True
+    lengths = _core.default_epoch_lengths() if lengths is None else lengths
     job = Job.checked("measure_epoch", loop, lengths, world, seed=seed, **options)
     return Epoch(measure_all_updates(_updating(job, lr, clipping)))

@@ -37,11 +37,15 @@ class Options:
     tolerance: float | None = None
     timeout: float = _core.DEFAULT_TIMEOUT
 
+    # No option: for the second run of a step, the `shrink` and `gain` of the core's Amplification.
+    _amplification: tuple[float | None, float] = (None, 1)
+
     @staticmethod
     def of(operation: str, **given: Any) -> "Options":
         names = [field.name for field in fields(Options)]
         for name in given:
             if name not in names:
+                names.remove("_amplification")
                 raise TypeError(f"{operation}: {name!r} is no option. Use {', '.join(names)}.")
         options = Options(**given)
         if not isinstance(options.seed, int) or not 0 <= options.seed < 2**64:
@@ -67,6 +71,10 @@ class Options:
                 f"other than float64, but is {options.autocast} over {options.stored}."
             )
         return options
+
+    @property
+    def amplification(self) -> tuple[float | None, float]:
+        return self._amplification
 
     def data(self, operation: str) -> _core.DeclaredData:
         data = _core.DeclaredData()

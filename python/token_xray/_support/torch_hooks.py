@@ -1,10 +1,11 @@
-"""Tells a measurement what a step does in PyTorch: backward passes, clipping and updates.
+"""Tells a measurement what a step does in PyTorch: backward passes, gradients and updates.
 
 The user's step makes its own optimizer, so the hooks are global. They exist only while some
 measurement runs, and pass every call through.
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -29,14 +30,17 @@ class Watcher:
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         """The optimizer's step has returned."""
 
-    def before_backward(self, roots: list[torch.Tensor]) -> None:
-        """A backward pass from these tensors is about to run."""
+    def before_backward(self) -> None:
+        """A backward pass is about to run."""
 
     def after_backward(self) -> None:
         """That pass has returned or raised."""
 
-    def on_clip(self, parameters: list[torch.Tensor], max_norm: float, norm: Any) -> None:
-        """These gradients, of this total norm, are about to be clipped."""
+    def on_graph(self, roots: list[torch.Tensor]) -> None:
+        """Gradients of these tensors are about to be computed, to be stored or only returned."""
+
+    def on_gradient_access(self, parameter: torch.Tensor, clears: bool) -> None:
+        """Some code is about to get or set `parameter.grad`, perhaps only to clear it."""
 
 
 _watchers: list[Watcher] = []
@@ -88,8 +92,9 @@ def _after_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         _tell("after_update", optimizer)
 
 
-def _listed(tensors: Any) -> list[Any]:
-    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+def _roots(tensors: Any) -> list[torch.Tensor]:
+    roots = tensors if isinstance(tensors, list | tuple) else [tensors]
+    return [root for root in roots if isinstance(root, torch.Tensor)]
 
 
 def _watched_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -98,8 +103,8 @@ def _watched_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
         __tracebackhide__ = True
         # A step that threw never reached its post hook.
         _nesting.optimizers = []
-        roots = tensors if isinstance(tensors, list | tuple) else [tensors]
-        _tell("before_backward", [root for root in roots if isinstance(root, torch.Tensor)])
+        _tell("on_graph", _roots(tensors))
+        _tell("before_backward")
         try:
             return backward(tensors, *args, **kwargs)
         finally:
@@ -108,14 +113,28 @@ def _watched_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
     return watched
 
 
-def _watched_clip(clip: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(clip)
-    def watched(parameters: Any, max_norm: float, total_norm: Any, *args: Any, **kw: Any) -> Any:
-        parameters = _listed(parameters)
-        _tell("on_clip", parameters, float(max_norm), total_norm)
-        return clip(parameters, max_norm, total_norm, *args, **kw)
+def _watched_grad(grad: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(grad)
+    def watched(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        _tell("on_graph", _roots(outputs))
+        return grad(outputs, *args, **kwargs)
 
     return watched
+
+
+def _watched_attribute() -> property:
+    """Any way to clip a gradient goes through `parameter.grad`, whatever its name."""
+    attribute = torch.Tensor.grad
+
+    def get(parameter: torch.Tensor) -> Any:
+        _tell("on_gradient_access", parameter, sys._getframe(1).f_code.co_name == "zero_grad")
+        return attribute.__get__(parameter)
+
+    def set_to(parameter: torch.Tensor, gradient: Any) -> None:
+        _tell("on_gradient_access", parameter, gradient is None)
+        attribute.__set__(parameter, gradient)
+
+    return property(get, set_to, lambda parameter: set_to(parameter, None))
 
 
 @contextmanager
@@ -123,14 +142,14 @@ def _hooking() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(register_optimizer_step_pre_hook(_before_step))
         stack.enter_context(register_optimizer_step_post_hook(_after_step))
-        for owner, name, wrap in (
-            (torch.autograd, "backward", _watched_backward),
-            # From PyTorch 2.6, clip_grad_norm_ ends in this function, however it was imported.
-            (torch.nn.utils.clip_grad, "_clip_grads_with_norm_", _watched_clip),
-            (torch.nn.utils, "clip_grads_with_norm_", _watched_clip),
-        ):
-            if hasattr(owner, name):
-                stack.enter_context(patch.object(owner, name, wrap(getattr(owner, name))))
+        for name, wrap in (("backward", _watched_backward), ("grad", _watched_grad)):
+            stack.enter_context(
+                patch.object(torch.autograd, name, wrap(getattr(torch.autograd, name)))
+            )
+        # FSDP2's parameters are DTensors, and no instances of Parameter.
+        sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+        for kind in filter(None, (torch.nn.Parameter, sharded)):
+            stack.enter_context(patch.object(kind, "grad", _watched_attribute()))
         yield
 
 
@@ -146,6 +165,15 @@ def watching(watcher: Watcher) -> Iterator[None]:
             yield
         finally:
             _watchers.remove(watcher)
+
+
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
+    """`parameter.grad`, without telling the watchers."""
+    return torch.Tensor.grad.__get__(parameter)
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -1,7 +1,7 @@
 """The measurements of a step, an update and an epoch, in this process or on new ranks."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,12 +9,14 @@ from token_xray import _core
 from token_xray._ranks.launch import run_on_ranks
 from token_xray._support.arguments import integers
 from token_xray._support.options import Options, precision
+from token_xray._trials.second_run import Amplification, judged_readings, with_clipping_judged
 
 if TYPE_CHECKING:
     from token_xray._trials.trial import Trial
 
 Step = Callable[[Any, list[list[int]]], object]
-Result = TypeVar("Result")
+Result = TypeVar("Result", _core.Update, _core.Epoch)
+AnyJob = TypeVar("AnyJob", bound="Job")
 
 
 @dataclass(frozen=True)
@@ -91,11 +93,33 @@ def _step_part(job: Job) -> str:
     return trial.peers.part(result.reading, trial.batch, result.passes)
 
 
-def measure_step(job: Job) -> _core.Report:
+def _step_report(job: Job) -> _core.Report:
     __tracebackhide__ = True
     if job.world is None:
         return job.run().report()._core
     return _core.merge_ranks(job.operation, job.on_ranks(partial(_step_part, job)))
+
+
+def _amplified(job: AnyJob, amplification: Amplification) -> AnyJob:
+    return replace(job, options=replace(job.options, _amplification=amplification))
+
+
+def measure_step(job: Job) -> _core.Report:
+    __tracebackhide__ = True
+    return with_clipping_judged(lambda size: _step_report(_amplified(job, size)))
+
+
+def measure_each_step(job: Job) -> list[_core.Report]:
+    """One report for each optimizer step of a loop."""
+    __tracebackhide__ = True
+
+    def run(job: Job) -> list[_core.Reading]:
+        __tracebackhide__ = True
+        trial = job.run()
+        return [trial.report(update)._core.reading() for update in trial.recorder.updates()]
+
+    readings = judged_readings(run(job), lambda size: run(_amplified(job, size)))
+    return list(map(_core.make_report, _core.judge_coverage(readings)))
 
 
 def _measure_changes(
@@ -105,12 +129,18 @@ def _measure_changes(
     merge: Callable[[str, list[str]], Result],
 ) -> Result:
     __tracebackhide__ = True
-    if job.world is not None:
-        return merge(job.operation, job.on_ranks(partial(_changes_part, job, read, pack)))
-    trial = job.run()
-    result = read(trial.recorder)
-    parts = trial.peers.gathered(lambda: pack(result, trial.batch))
-    return merge(job.operation, parts) if parts else result
+
+    def run(amplification: Amplification) -> Result:
+        __tracebackhide__ = True
+        own = _amplified(job, amplification)
+        if own.world is not None:
+            return merge(own.operation, own.on_ranks(partial(_changes_part, own, read, pack)))
+        trial = own.run()
+        result = read(trial.recorder)
+        parts = trial.peers.gathered(lambda: pack(result, trial.batch))
+        return merge(own.operation, parts) if parts else result
+
+    return with_clipping_judged(run)
 
 
 def _changes_part(

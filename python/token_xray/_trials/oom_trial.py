@@ -11,15 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 from token_xray import _core
 from token_xray._support.options import Options
+from token_xray._support.torch_hooks import gradient_of, in_backward
 from token_xray._trials.trial import Trial
 
 
 class Runaway(BaseException):
     """Stops a step that retries without end. It is no Exception, so a retry loop misses it."""
-
-
-def _in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
@@ -54,7 +51,7 @@ class _Allocator(TorchDispatchMode):  # type: ignore[misc]
         for key, storage in _storages(result).items():
             if key in given or not (size := storage.nbytes()):
                 continue
-            if self.injector.refuses(size, self.live, _in_backward()):
+            if self.injector.refuses(size, self.live, in_backward()):
                 return int(size)
             self.live += size
             weakref.finalize(storage, self._free, size).atexit = False  # type: ignore[misc]
@@ -96,17 +93,17 @@ class FaultyTrial(Trial):
         with self._allocator.sparing():
             super().before_update(optimizer)
 
-    def _sample(self) -> tuple[Any, Any]:
+    def _sample_of(self, tensor: torch.Tensor | None, start: int) -> Any:
         with self._allocator.sparing():
-            return super()._sample()
+            return super()._sample_of(tensor, start)
 
     def _begin_pass(self, module: Any, args: tuple[torch.Tensor, ...]) -> None:
         # A checkpointed forward pass that runs again is part of the backward pass.
-        if not args or _in_backward():
+        if not args or in_backward():
             return
         injector = self._allocator.injector
         injector.pause()
-        gradients = (p.grad for p in self.model.parameters() if p.grad is not None)
+        gradients = (g for g in map(gradient_of, self.model.parameters()) if g is not None)
         inherits = injector.recovering and any(gradient.any() for gradient in gradients)
         ids = args[0].flatten().tolist()
         if not injector.begin_pass(self.finder.find(ids), len(ids), inherits):

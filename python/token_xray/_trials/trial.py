@@ -1,8 +1,10 @@
 """Runs a step on the probe, and reports what it does to the core's TrialRecorder."""
 
+import math
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,14 @@ from token_xray._ranks.peers import Peers
 from token_xray._results.report import Report
 from token_xray._support.options import Options, precision, require_known_ids
 from token_xray._support.process_state import undisturbed
-from token_xray._support.torch_hooks import Watcher, held_by, types_in_graph, watching
+from token_xray._support.torch_hooks import (
+    Watcher,
+    gradient_of,
+    held_by,
+    in_backward,
+    types_in_graph,
+    watching,
+)
 from token_xray._trials.probe_values import as_array, is_noisy, sample_of, whole
 
 _HALF_TYPES = {torch.float16, torch.bfloat16}
@@ -41,7 +50,9 @@ class Trial(Watcher):
         self.batch = layout if isinstance(layout, _core.Batch) else _core.make_batch(layout)
         self.finder = _core.SequenceFinder(self.batch)
         stored, computed = options.stored, options.autocast or options.stored
-        shrink = None if updating is None else _core.shrink_for(updating)
+        shrink, self._gain = options.amplification
+        if shrink is None and updating is not None:
+            shrink = _core.shrink_for(updating)
         self.planted = _core.make_probe_weights(
             self.batch, precision(stored), precision(computed), shrink
         )
@@ -61,7 +72,8 @@ class Trial(Watcher):
         self._may_be_float16 = torch.float16 in (stored, computed)
         # transformers computes its norms and its loss in float32.
         self._types = {torch.float32, stored, computed}
-        self._noisy = False
+        self._noisy = self._hooked = False
+        self._table, self._head = self._weights()[:2]
         # For each optimizer whose step is running: its parameters, and their values before it.
         self._before_step: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         self._thread = threading.get_ident()
@@ -72,6 +84,8 @@ class Trial(Watcher):
         self._thread = threading.get_ident()
         with undisturbed(), watching(self), self._observing():
             self.peers.run(body, self.probe, self._types)
+            # One hook on each is ours.
+            self._hooked = any(len(w._backward_hooks or ()) > 1 for w in self._weights()[:2])
         self.recorder.gradient_seen(*self._sample())
         self._end()
 
@@ -85,35 +99,54 @@ class Trial(Watcher):
         return Report(self.peers.report(result.reading, self.batch, result.passes))
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        ours = set(map(id, self.model.parameters()))
-        held = [parameter for parameter in held_by(optimizer) if id(parameter) in ours]
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        held = [parameter for parameter in held_by(optimizer) if id(parameter) in names]
         if not held:
             return
         self._before_step[id(optimizer)] = [(p, p.detach().clone()) for p in held]
         self.recorder.gradient_seen(*self._sample())
         table, head = (self._step_of(weight, optimizer) for weight in self._weights()[:2])
-        self.recorder.step(table, head, self._condition())
+        self.recorder.begin_step(table, head, [names[id(p)] for p in held], self._condition())
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
-        with torch.no_grad():
-            for parameter, values in self._before_step.pop(id(optimizer), []):
-                parameter.copy_(values)
+        if kept := self._before_step.pop(id(optimizer), []):
+            self._report_embedding()
+            self.recorder.end_step(*self._sample())
+            self._put_back(kept)
 
-    def before_backward(self, roots: list[torch.Tensor]) -> None:
+    def on_graph(self, roots: list[torch.Tensor]) -> None:
         if threading.get_ident() == self._thread:
             self._types |= types_in_graph(roots) & _HALF_TYPES
+
+    def before_backward(self) -> None:
+        if threading.get_ident() == self._thread and not in_backward():
             self.recorder.begin_backward(*self._sample())
 
     def after_backward(self) -> None:
-        if threading.get_ident() == self._thread:
+        if threading.get_ident() == self._thread and not in_backward():
             self.recorder.end_backward(*self._sample())
 
-    def on_clip(self, parameters: list[torch.Tensor], max_norm: float, norm: Any) -> None:
-        if any(parameter is self.probe.table.weight for parameter in parameters):
-            # The factor of torch.nn.utils.clip_grad_norm_, in the type that it is computed in.
-            factor = float(max_norm / (norm + 1e-6))
-            can_act = float(norm) * self.planted.shrink > max_norm
-            self.recorder.clip(factor if 0 < factor < 1 else 1, can_act)
+    def on_gradient_access(self, parameter: torch.Tensor, clears: bool) -> None:
+        if self._before_step or not any(parameter is weight for weight in self._weights()[:2]):
+            return
+        if not in_backward():
+            self._report_embedding()
+            self.recorder.gradient_seen(*self._sample())
+        if not clears:
+            self.recorder.gradient_read(in_backward())
+
+    def _put_back(self, kept: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        with torch.no_grad():
+            for parameter, values in kept:
+                parameter.copy_(values)
+
+    def _report_embedding(self) -> None:
+        start = self.recorder.embedding_sample_start
+        self.recorder.embedding_seen(self._sample_of(self.probe.table.weight, start))
+
+    def _saw_gradient(self, gradient: torch.Tensor, of_embedding: bool) -> torch.Tensor:
+        """A hook on the embedding and the head, which runs before any of the step's own."""
+        return gradient if self._gain == 1 else gradient * self._gain
 
     def _make_probe(self, operation: str) -> Probe:
         options = self.options
@@ -125,11 +158,9 @@ class Trial(Watcher):
         return llama_probe(self.planted, options.stored, options.device, skip_layer=long)
 
     def _end(self) -> None:
-        if self.recorder.has_stepped:
-            self.recorder.end(None, None, _core.ProbeCondition())
-        else:
-            table, head = (self._array(weight.grad) for weight in self._weights()[:2])
-            self.recorder.end(table, head, self._condition())
+        weights = [] if self.recorder.has_stepped else self._weights()[:2]
+        table, head = [self._array(gradient_of(weight)) for weight in weights] or [None, None]
+        self.recorder.end(table, head, self._condition())
 
     def _weights(self) -> list[torch.Tensor]:
         """The embedding, the head, and the other weights that must stay as they were planted."""
@@ -139,25 +170,34 @@ class Trial(Watcher):
     def _array(self, tensor: torch.Tensor | None) -> Any:
         return as_array(tensor, self.planted.hidden)
 
+    def _sample_of(self, tensor: torch.Tensor | None, start: int) -> Any:
+        return sample_of(tensor, start, _core.SAMPLE_COLUMNS)
+
     def _sample(self) -> tuple[Any, Any]:
-        table, head = self.probe.table.weight, self.probe.head.weight
+        table, head = map(gradient_of, (self.probe.table.weight, self.probe.head.weight))
         return (
-            sample_of(table.grad, self.recorder.embedding_sample_start, _core.SAMPLE_COLUMNS),
-            sample_of(head.grad, self.recorder.head_sample_start, _core.SAMPLE_COLUMNS),
+            self._sample_of(table, self.recorder.embedding_sample_start),
+            self._sample_of(head, self.recorder.head_sample_start),
         )
 
     def _step_of(self, weight: torch.Tensor, optimizer: Any) -> _core.ParameterStep | None:
         groups = (g for g in optimizer.param_groups if any(p is weight for p in g["params"]))
         if (group := next(groups, None)) is None:
             return None
-        gradient = self._array(weight.grad)
+        gradient = self._array(gradient_of(weight))
         # A fused optimizer is handed the loss scale, and divides by it itself.
-        if gradient is not None and (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            gradient = gradient / float(scale)
+        given = getattr(optimizer, "grad_scale", None)
+        scale = 1.0 if given is None else float(given)
+        step = _core.ParameterStep(None if gradient is None else gradient / scale)
+        step.loss_scale = scale
+        step.rate = None if group.get("lr") is None else float(group["lr"])
+        step.adaptive = bool(_ADAPTIVE & group.keys())
         # Only the first step of plain momentum is the gradient itself.
-        mixes = group.get("momentum") and (group.get("nesterov") or optimizer.state.get(weight))
-        rate = float(group["lr"]) if group.get("lr") is not None else None
-        return _core.ParameterStep(gradient, rate, bool(_ADAPTIVE & group.keys()), bool(mixes))
+        step.momentum = bool(
+            group.get("momentum") and (group.get("nesterov") or optimizer.state.get(weight))
+        )
+        step.ascends = bool(group.get("maximize")) != ((step.rate or 0) < 0)
+        return step
 
     def _condition(self) -> _core.ProbeCondition:
         weights = self._weights()
@@ -174,6 +214,17 @@ class Trial(Watcher):
         now.tied, now.noisy = table is head, self._noisy
         uses_float16 = torch.float16 in self._types | {table.dtype}
         now.undeclared_float16 = uses_float16 and not self._may_be_float16
+        now.replaced = table is not self._table or head is not self._head
+        now.hooked = self._hooked
+        others = {}
+        for name, parameter in self.model.named_parameters():
+            if parameter is table:
+                now.embedding_name = name
+            elif parameter is head:
+                now.head_name = name
+            elif parameter.requires_grad and (gradient := gradient_of(parameter)) is not None:
+                others[name] = float(whole(gradient).norm())
+        now.others, now.other_norm = list(others), math.hypot(*others.values())
         now.notes, now.blind_spots = self.probe.notes, self.probe.blind_spots
         now.versions = {"torch": torch.__version__, "transformers": transformers.__version__}
         return now
@@ -200,6 +251,9 @@ class Trial(Watcher):
                 self._types |= {output.dtype} & _HALF_TYPES
 
         hooks = ExitStack()
+        for weight in filter(lambda weight: weight.requires_grad, (self._table, self._head)):
+            saw = partial(self._saw_gradient, of_embedding=weight is self._table)
+            hooks.enter_context(weight.register_hook(saw))
         hooks.enter_context(table.register_forward_pre_hook(saw_ids))
         for module in planted:
             hooks.enter_context(module.register_forward_hook(saw_hidden))

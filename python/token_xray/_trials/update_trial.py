@@ -1,7 +1,5 @@
 """A trial whose updates really happen, so that they can be read from the change in the weights."""
 
-from contextlib import ExitStack
-
 import torch
 
 from token_xray import _core
@@ -18,7 +16,6 @@ class UpdateTrial(Trial):
         self, operation: str, layout: _core.Layout, options: Options, updating: _core.LoopOptions
     ) -> None:
         super().__init__(operation, layout, options, updating)
-        self._table, self._head = self._weights()[:2]
         # Each parameter by its id, with the values that it is to have in a forward pass.
         self._values: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._keep_values()
@@ -28,18 +25,12 @@ class UpdateTrial(Trial):
             self._undo_update()
         super().before_update(optimizer)
 
-    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def _put_back(self, kept: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """The new weights stay until the next forward pass."""
 
     def _end(self) -> None:
         self._undo_update()
         self.recorder.end(None, None, self._condition())
-
-    def _condition(self) -> _core.ProbeCondition:
-        now = super()._condition()
-        table, head = self._weights()[:2]
-        now.replaced = table is not self._table or head is not self._head
-        return now
 
     def _changed(self) -> bool:
         planted = self._planted_weights[0]
@@ -72,20 +63,14 @@ class UpdateTrial(Trial):
             self.recorder.check_probe(self._condition())
         super()._before_forward(ids)
 
-    def _saw_table_gradient(self, gradient: torch.Tensor) -> None:
+    def _saw_gradient(self, gradient: torch.Tensor, of_embedding: bool) -> torch.Tensor:
         def at_the_end() -> None:
             if self._changed():
                 self.recorder.changed_in_backward()
 
-        self.recorder.pass_gradient(self._array(gradient), None)
-        if not self._changed():
+        gradient = super()._saw_gradient(gradient, of_embedding)
+        values = self._array(gradient)
+        self.recorder.pass_gradient(*((values, None) if of_embedding else (None, values)))
+        if of_embedding and not self._changed():
             torch.autograd.Variable._execution_engine.queue_callback(at_the_end)
-
-    def _saw_head_gradient(self, gradient: torch.Tensor) -> None:
-        self.recorder.pass_gradient(None, self._array(gradient))
-
-    def _observing(self) -> ExitStack:
-        hooks = super()._observing()
-        hooks.enter_context(self._table.register_hook(self._saw_table_gradient))
-        hooks.enter_context(self._head.register_hook(self._saw_head_gradient))
-        return hooks
+        return gradient

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from token_xray import intended, measure_epoch, measure_update, xray
+from token_xray import intended, measure_epoch, measure_update
 from token_xray._scenarios.updates import accelerate_epoch
 from token_xray._support.process_state import undisturbed
 
@@ -234,13 +234,12 @@ def test_a_bfloat16_sum_is_right_on_average_under_stochastic_rounding():
         update.assert_update(tol=4 * deviation)
 
 
-def test_what_only_the_update_shows():
+def test_ascent_enters_at_the_update():
     def undone(model, sequences):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, maximize=True)
         backward(model, sequences, targets(sequences))
         optimizer.step()
 
-    xray(undone, LENGTHS).assert_token_mean()
     assert told(measure_update(undone, LENGTHS).check_update()) == "wrong-sign at update"
 
 
@@ -326,7 +325,6 @@ def test_clipping_by_value_is_not_taken_for_rounding():
         (after(lambda model: model.lm_head.weight.data.mul_(2)), "weights-changed"),
         (after(lambda model: model.model.requires_grad_(False)), "frozen-embedding"),
         (evaluates_an_average, "weights-changed"),
-        (clipped_by(partial(torch.nn.utils.clip_grad_norm_, max_norm=1.234e-5)), "clipped"),
         (after(replace_embedding), "replaced-parameters"),
         (lambda model, sequences: loop(copy.deepcopy(model), sequences), "no-gradient"),
     ],

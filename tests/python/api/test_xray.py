@@ -122,42 +122,6 @@ def test_an_optimizer_for_each_parameter_is_one_update(token_mean):
     xray(step).assert_token_mean()
 
 
-@pytest.mark.parametrize(("factor", "passes"), [(1, True), (2, False)])
-def test_active_clipping_is_undone(factor, passes, token_mean):
-    def step(model, sequences):
-        for _ in range(factor):
-            token_mean(model, sequences)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-5)
-        torch.optim.SGD(model.parameters(), lr=1).step()
-
-    report = xray(step)
-    assert report.check_token_mean().passed == passes
-    assert report.normalized[0][0] == pytest.approx(factor, rel=1e-5)
-    assert "Clipping" in report.notes[0]
-
-
-@pytest.mark.parametrize(
-    ("limit", "want"), [(0.1, ("fail", "clipped-early")), (1e9, ("pass", None))]
-)
-def test_clipping_inside_accumulation_fails_if_it_can_be_active(limit, want, collate):
-    def step(model, sequences):
-        for half in (sequences[:4], sequences[4:]):
-            model(**collate(half), num_items_in_batch=48).loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
-
-    assert cause(xray(step, LENGTHS)) == want
-
-
-def test_an_optimizer_without_the_embedding_gives_no_reading(token_mean):
-    def step(model, sequences):
-        token_mean(model, sequences)
-        optimizer = torch.optim.SGD(model.lm_head.parameters(), lr=1)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    assert cause(xray(step)) == ("no reading", "frozen-embedding")
-
-
 def test_a_long_batch_skips_the_idle_layer_and_reads_the_same(mean_of_means):
     def measure(train_layer):
         calls = []
@@ -270,7 +234,8 @@ def _process_state():
         torch.get_num_threads(),
         torch.nn.init.normal_,
         torch.autograd.backward,
-        torch.nn.utils.clip_grads_with_norm_,
+        torch.autograd.grad,
+        torch.nn.Parameter.grad,
         len(torch.optim.Optimizer.step.__globals__["_global_optimizer_pre_hooks"]),
     )
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "token_xray/sequences.hpp"
 #include "token_xray/verdict.hpp"
 
 namespace xray {
@@ -16,13 +17,17 @@ struct UpdateRecord;
 struct EpochRecord;
 }  // namespace detail
 
+/// 97 short sequences. Their number leaves a last window of one sequence where a window holds 2, 3,
+/// 4, 6, 8, 12, 16, 24, 32 or 48, and a short one at any other size, since it is prime.
+Lengths default_epoch_lengths();
+
 /// What the loop does between its backward passes and the weights.
 struct LoopOptions {
   /// The learning rate of the loop's own SGD. The optimizer that a measurement hands out starts at
   /// this rate, or at 1, and may be rescheduled.
   std::optional<double> lr{};
-  /// Makes the gradient so large that clipping acts on it, and judges the weights up to a common
-  /// factor. Otherwise it is so small that clipping stays idle.
+  /// Runs the loop only once, with a gradient so large that clipping acts on it, and judges the
+  /// weights up to a common factor.
   bool clipping = false;
 };
 

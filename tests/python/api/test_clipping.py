@@ -1,0 +1,121 @@
+"""Clipping in its right place passes at any limit, and in any other place fails."""
+
+import pytest
+import torch
+from token_xray import measure_update, xray
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+LENGTHS = [5, 9, 3, 12]
+
+
+def by_hand(parameters, limit):
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    norm = sum(float(g.double().square().sum()) for g in gradients) ** 0.5
+    if norm > limit:
+        for gradient in gradients:
+            gradient.data *= limit / norm
+
+
+def told(verdict):
+    if verdict.passed:
+        return "pass"
+    return ("" if verdict.outcome == "fail" else "no reading: ") + verdict.causes[0].id
+
+
+def clipping(place="right", limit=1.0, clip=clip_grad_norm_, scale=None, factor=1, **settings):
+    def step(model, sequences):
+        parameters = list(model.parameters())
+        optimizer = torch.optim.SGD(parameters, lr=0.1, **settings)
+        scaler = torch.GradScaler("cpu", init_scale=scale or 1.0, enabled=scale is not None)
+        for sequence in sequences:
+            ids = torch.tensor([sequence])
+            scaler.scale(factor * model(ids, labels=ids, num_items_in_batch=25).loss).backward()
+            if place == "inside":
+                clip(parameters, limit)
+        if place in ("right", "per parameter"):
+            scaler.unscale_(optimizer)
+        if place in ("right", "before unscaling"):
+            clip(parameters, limit)
+        if place == "per parameter":
+            for parameter in parameters:
+                clip([parameter], limit)
+        scaler.step(optimizer)
+        if place == "after step":
+            clip(parameters, limit)
+        optimizer.zero_grad(set_to_none=clip is by_hand)
+
+    return step
+
+
+@pytest.mark.parametrize("clip", [clip_grad_norm_, by_hand])
+@pytest.mark.parametrize("limit", [1.234e-5, 0.37, 1e9])
+@pytest.mark.parametrize("scale", [None, 65536.0])
+def test_a_right_step_passes_at_any_limit(clip, limit, scale):
+    step = clipping(limit=limit, clip=clip, scale=scale)
+    xray(step, LENGTHS, dtype=torch.float32).assert_token_mean()
+    measure_update(step, LENGTHS, dtype=torch.float32).assert_update()
+
+
+@pytest.mark.parametrize("clip", [clip_grad_norm_, by_hand])
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": torch.float32}, {"autocast": torch.bfloat16}, {"autocast": torch.float16}],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("place", "want"),
+    [
+        ("right", "pass"),
+        ("inside", "clipped-early"),
+        ("before unscaling", "clipped-before-unscaling"),
+        ("after step", "clipped-after-step"),
+        ("per parameter", "clipped-per-parameter"),
+    ],
+)
+def test_only_the_right_place_passes(place, want, options, clip):
+    step = clipping(place, clip=clip, scale=4096.0)
+    assert told(xray(step, LENGTHS, **options).check_token_mean()) == want
+    assert told(measure_update(step, LENGTHS, **options).check_update()) == want
+
+
+def test_a_fused_optimizer_unscales_after_the_clip():
+    for place, want in (("right", "pass"), ("before unscaling", "clipped-before-unscaling")):
+        step = clipping(place, scale=65536.0, fused=True)
+        assert told(xray(step, LENGTHS, dtype=torch.float32).check_token_mean()) == want
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (2, False)])
+def test_clipping_that_acts_on_the_probe_is_undone(factor, passes):
+    report = xray(clipping(limit=1e-5, factor=factor), LENGTHS)
+    assert report.check_token_mean().passed == passes
+    assert report.normalized[0][0] == pytest.approx(factor, rel=1e-5)
+    assert "Clipping" in report.notes[0]
+
+
+@pytest.mark.parametrize(("place", "want"), [("right", "pass"), ("inside", "clipped-early")])
+def test_clipping_by_value(place, want):
+    assert told(xray(clipping(place, clip=clip_grad_value_), LENGTHS).check_token_mean()) == want
+
+
+def test_clipping_in_a_hook_acts_on_each_microbatch(token_mean):
+    def step(model, sequences):
+        for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+            parameter.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        token_mean(model, sequences)
+
+    assert told(xray(step).check_token_mean()) == "clipped-early"
+
+
+def test_only_a_step_that_touches_its_gradient_runs_twice():
+    def runs(place):
+        models = []
+        xray(lambda model, all: (models.append(model), clipping(place)(model, all)), LENGTHS)
+        return len(models)
+
+    assert (runs("nowhere"), runs("right")) == (1, 2)
+
+
+def test_a_step_that_cannot_run_again_gives_no_reading():
+    once = iter([clipping()])
+    report = xray(lambda model, sequences: next(once)(model, sequences), LENGTHS)
+    assert told(report.check_token_mean()) == "no reading: not-repeatable"
