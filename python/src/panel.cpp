@@ -3,6 +3,7 @@
 #include <nanobind/stl/filesystem.h>
 
 #include "python/src/binder.hpp"
+#include "xray/oom/oom_sweep.hpp"
 #include "xray/support/files.hpp"
 #include "xray/verdict/message.hpp"
 #include "xray/verdict/objectives.hpp"
@@ -53,6 +54,7 @@ const Binder binder(30, [](nb::module_& module) {
   module.def("panel_table", &panel_table, "panels"_a, "colour"_a);
   module.def("cause_lines", &cause_lines, "causes"_a);
   module.def("exit_status", &exit_status, "panels"_a);
+  module.def("hidden_by_lengths", &hidden_by_lengths, "sweep"_a);
   module.def("keeps_panels", &keeps_panels);
   module.def("keep_panel", &keep_panel, "panel"_a);
   module.def("write_file", &write_file, "path"_a, "content"_a);

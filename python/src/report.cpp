@@ -2,8 +2,10 @@
 #include <nanobind/stl/filesystem.h>
 
 #include "python/src/binder.hpp"
+#include "token_xray/detail/weight_check.hpp"
 #include "xray/report/reading.hpp"
 #include "xray/report/reading_causes.hpp"
+#include "xray/report/weight_table.hpp"
 #include "xray/support/require.hpp"
 
 namespace xray::python {
@@ -38,6 +40,9 @@ void bind_reading(nb::module_& module) {
   module.def("without_reading", &without_reading);
   module.def("as_one_update", &as_one_update);
   module.def("make_report", &make_report);
+  module.def("rounding_on_zero", &rounding_on_zero, nb::arg("reading"));
+  module.def("range_of", nb::overload_cast<const std::vector<double>&, int, double>(&range_of),
+             nb::arg("values"), nb::arg("decimals"), nb::arg("rounding"));
 
   module.def("weights_changed", &reading_cause::weights_changed);
   module.def("frozen_embedding", &reading_cause::frozen_embedding);
@@ -95,11 +100,13 @@ void bind_verdict(nb::module_& module) {
       .def_ro("outcome", &Verdict::outcome)
       .def_ro("causes", &Verdict::causes, nb::rv_policy::copy)
       .def_ro("blind_spots", &Verdict::blind_spots)
+      .def_ro("hidden_by_lengths", &Verdict::hidden_by_lengths)
       .def_ro("max_deviation", &Verdict::max_deviation)
       .def_ro("scale", &Verdict::scale)
       .def_ro("tolerance", &Verdict::tolerance)
       .def_ro("message", &Verdict::message)
       .def("__repr__", [](const Verdict& verdict) { return verdict.message; });
+  module.def("lengths_warning", &lengths_warning, nb::arg("hidden"));
   const auto tolerance = nb::arg("tolerance") = nb::none();
   module.def("check_weights", &check_weights, nb::arg("report"), nb::arg("intended"), tolerance);
   module.def("check_pure_rescaling", &check_pure_rescaling, nb::arg("report"), tolerance);

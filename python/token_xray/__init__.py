@@ -31,10 +31,12 @@ if TYPE_CHECKING:
     from token_xray._objectives.sample_batches import unpaired_preferences as unpaired_preferences
     from token_xray._ranks.rank_states import RankFailure as RankFailure
     from token_xray._results.leak_report import LeakReport as LeakReport
+    from token_xray._results.report import BlindSpotWarning as BlindSpotWarning
     from token_xray._results.report import Report as Report
 
 # Each name's module is imported on first use, so that the closed forms need no torch.
 _MODULES = {
+    "BlindSpotWarning": "_results.report",
     "Cause": "_core",
     "Epoch": "_api.updates",
     "LeakReport": "_results.leak_report",

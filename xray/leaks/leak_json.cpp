@@ -1,6 +1,5 @@
 // A LeakReport as a saved file and as a panel.
 #include <algorithm>
-#include <climits>
 #include <cmath>
 
 #include "xray/leaks/leak_batch.hpp"
@@ -50,70 +49,49 @@ json members_of(const LeakReport& report) {
   return out;
 }
 
-void require_member(bool holds, std::string_view member, std::string_view rule) {
-  require(holds, "the leak report is damaged: \"", member, "\" must ", rule, ".");
-}
-
-int integer_from(const json& value, std::string_view member, int64_t low, int64_t high) {
-  require_member(value.is_number_integer() && value >= low && value <= high, member,
-                 text("hold whole numbers from ", low, " to ", high));
-  return value.get<int>();
-}
-
-std::vector<int> integers_from(const json& values, std::string_view member, int64_t low,
-                               int64_t high) {
-  require_member(values.is_array(), member, "be a list");
-  std::vector<int> out;
-  for (const json& value : values) out.push_back(integer_from(value, member, low, high));
-  return out;
-}
-
-std::vector<double> sizes_from(const json& values, std::string_view member, size_t count) {
-  require_member(values.is_array() && values.size() == count, member, "match the lengths");
+std::vector<double> sizes_from(const SavedMembers& saved, const json& values, size_t count) {
+  saved.expect(values.is_array() && values.size() == count, "match the lengths");
   auto sizes = values.get<std::vector<double>>();
-  require_member(std::ranges::all_of(sizes, [](double x) { return x >= 0 && std::isfinite(x); }),
-                 member, "hold finite sizes of 0 or more");
+  saved.expect(std::ranges::all_of(sizes, [](double x) { return x >= 0 && std::isfinite(x); }),
+               "hold finite sizes of 0 or more");
   return sizes;
 }
 
-Matrix matrix_from(const json& rows, std::string_view member, size_t count) {
-  require_member(rows.is_array() && rows.size() == count, member, "match the lengths");
+Matrix matrix_from(const SavedMembers& saved, const json& rows, size_t count) {
+  saved.expect(rows.is_array() && rows.size() == count, "match the lengths");
   Matrix matrix;
-  for (const json& row : rows) matrix.push_back(sizes_from(row, member, count));
+  for (const json& row : rows) matrix.push_back(sizes_from(saved, row, count));
   return matrix;
 }
 
-LeakReading reading_from(const json& saved) {
-  std::vector<int> lengths = integers_from(saved.at("lengths"), "lengths", 1, kMaxTokens);
+LeakReading reading_from(SavedMembers& saved) {
+  auto lengths = saved.whole("lengths", 1, kMaxTokens).get<std::vector<int>>();
   const int count = static_cast<int>(lengths.size());
-  require_member(count >= 1 && count <= kMaxLeakSequences, "lengths", "list 1 to 4,096 sequences");
+  saved.expect(count >= 1 && count <= kMaxLeakSequences, "list 1 to 4,096 sequences");
   auto causes = saved.at("causes").get<std::vector<Cause>>();
 
   LeakReading reading;
   if (saved.at("maxLeak").is_null()) {
     reading = no_leak_reading(std::move(lengths), std::move(causes));
   } else {
-    reading = {std::move(lengths), true, matrix_from(saved.at("matrix"), "matrix", count)};
+    reading = {std::move(lengths), true, matrix_from(saved, saved.at("matrix"), count)};
     reading.causes = std::move(causes);
-    for (const json& row : saved.at("declared")) {
-      std::ranges::sort(
-          reading.declared.emplace_back(integers_from(row, "declared", 0, count - 1)));
-    }
-    require_member(std::ssize(reading.declared) == count, "declared", "match the lengths");
-    reading.future = sizes_from(saved.at("future"), "future", count);
-    reading.padding = sizes_from(saved.at("padding"), "padding", count);
+    saved.whole("declared", 0, count - 1).get_to(reading.declared);
+    saved.expect(std::ssize(reading.declared) == count, "match the lengths");
+    for (auto& row : reading.declared) std::ranges::sort(row);
+    reading.future = sizes_from(saved, saved.at("future"), count);
+    reading.padding = sizes_from(saved, saved.at("padding"), count);
     size_t tokens = 0;
     for (const int length : reading.lengths) tokens += length;
     const json& map = saved.at("tokenMap");
-    reading.token_map = matrix_from(map, "tokenMap", map.empty() ? 0 : tokens);
+    reading.token_map = matrix_from(saved, map, map.empty() ? 0 : tokens);
   }
-  reading.reach = integer_from(saved.at("reach"), "reach", 0, INT_MAX);
-  reading.passes = integer_from(saved.at("passes"), "passes", 0, INT_MAX);
-  reading.unrestarted =
-      integers_from(saved.at("unrestartedPositions"), "unrestartedPositions", 0, count - 1);
+  saved.whole("reach").get_to(reading.reach);
+  saved.whole("passes").get_to(reading.passes);
+  saved.whole("unrestartedPositions", 0, count - 1).get_to(reading.unrestarted);
   saved.at("blindSpots").get_to(reading.blind_spots);
   saved.at("notes").get_to(reading.notes);
-  reading.versions = saved.value("versions", Versions{});
+  if (saved.has("versions")) saved.at("versions").get_to(reading.versions);
   return reading;
 }
 
@@ -169,12 +147,12 @@ LeakReport LeakReport::from_json(std::string_view json) {
   detail::require(saved.contains("format") && saved["format"] == std::string(detail::kLeakFormat),
                   "the JSON is not a Token X-ray leak report: its \"format\" is not \"",
                   detail::kLeakFormat, "\".");
-  LeakReport report(detail::reading_json("leak report", [&] {
-    detail::require_version(saved, "leak report", detail::kLeakVersion);
-    return std::make_shared<detail::LeakReading>(detail::reading_from(saved));
-  }));
-  detail::require_member(report.reading().causes.empty() == (report.max_leak() == 0), "causes",
-                         "be empty exactly if nothing leaks");
+  detail::reading_json(
+      "leak report", [&] { detail::require_version(saved, "leak report", detail::kLeakVersion); });
+  LeakReport report(std::make_shared<detail::LeakReading>(
+      detail::SavedMembers("leak report", saved).read(detail::reading_from)));
+  detail::require(report.reading().causes.empty() == (report.max_leak() == 0),
+                  "the leak report is damaged: \"causes\" must be empty exactly if nothing leaks.");
   return report;
 }
 

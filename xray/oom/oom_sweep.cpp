@@ -296,6 +296,15 @@ Panel oom_panel(const OomReport& sweep, const std::optional<Expectation>& expect
   return panel;
 }
 
+std::vector<std::string> hidden_by_lengths(const OomReport& sweep) {
+  if (!sweep.passed() || !sweep.report || !sweep.intended) return {};
+  std::vector<std::string> hidden = check_weights(*sweep.report, *sweep.intended).hidden_by_lengths;
+  std::erase_if(hidden, [&](const std::string& spot) {
+    return std::ranges::count(sweep.blind_spots, spot) == 0;
+  });
+  return hidden;
+}
+
 std::string keep_sweep(const OomReport& sweep, const std::string& title) {
   if (!keeps_panels()) return "";
   Panel panel = oom_panel(sweep);

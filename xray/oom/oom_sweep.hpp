@@ -40,6 +40,9 @@ OomReport broken_sweep(const OomFault& fault, std::vector<Cause> causes,
 /// As weight_panel. The expected weights are those of the run that breaks.
 Panel oom_panel(const OomReport& sweep, const std::optional<Expectation>& expected = {});
 
+/// Those of a passing sweep's blind spots that come from its lengths.
+std::vector<std::string> hidden_by_lengths(const OomReport& sweep);
+
 /// As keep_panel.
 std::string keep_sweep(const OomReport& sweep, const std::string& title);
 

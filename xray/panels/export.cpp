@@ -48,8 +48,9 @@ Panel panel_from(Section section, size_t index, Json json) {
   const auto take = [&](const char* name, auto& value) {
     try {
       if (json.contains(name)) json[name].get_to(value);
-    } catch (const Json::exception&) {
-      throw std::invalid_argument(text(owner, " is damaged: \"", name, "\" has the wrong type."));
+    } catch (const Json::exception& error) {
+      throw std::invalid_argument(
+          text(owner, " is damaged: \"", name, "\" cannot be read: ", reason_of(error), "."));
     }
     json.erase(name);
   };

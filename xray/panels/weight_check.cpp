@@ -30,4 +30,11 @@ std::string WeightCheck::keep(const Report& report, const std::string& title) co
   return keep_panel(std::move(panel));
 }
 
+std::string lengths_warning(const std::vector<std::string>& hidden) {
+  if (hidden.empty()) return "";
+  std::string warning = "This check passes, but with these lengths it cannot see ";
+  for (const std::string& spot : hidden) warning += (&spot == hidden.data() ? "" : "; ") + spot;
+  return warning + ". Leave out the lengths to use the default ones.";
+}
+
 }  // namespace xray::detail

@@ -67,6 +67,7 @@ Panel weight_panel(const Report& report, const Objective& intended, const Verdic
                             {"notes", reading.notes}};
   members["measured"] = report.normalized();
   members["intended"] = times(intended.weights, total);
+  members["roundingOnZero"] = rounding_on_zero(reading);
   members["misweighted"] = misweighted(reading, intended.weights, verdict);
   for (auto& target : members["unintended"]) {
     target["weight"] = target["weight"].get<double>() * total;

@@ -17,20 +17,6 @@ using Json = nlohmann::json;
 constexpr const char* kFormat = "token-xray-report";
 constexpr int kVersion = 1;
 
-/// A member that is a whole number, or lists of them. Converting any other number to an int would
-/// drop its fraction, wrap, or be undefined.
-const Json& whole(const Json& owner, const char* name, int low = 0, int high = INT_MAX) {
-  const auto fits = [&](const auto& self, const Json& value) -> bool {
-    if (value.is_array()) {
-      return std::all_of(value.begin(), value.end(), [&](const Json& v) { return self(self, v); });
-    }
-    return value.is_number_integer() && value.get<double>() >= low && value.get<double>() <= high;
-  };
-  require(fits(fits, owner.at(name)), "the report is damaged: \"", name,
-          "\" must hold whole numbers from ", low, " to ", high, ".");
-  return owner.at(name);
-}
-
 Weights weights_from(const Json& json) {
   Weights weights;
   for (const Json& row : json.get_ref<const Json::array_t&>()) {
@@ -50,49 +36,51 @@ std::vector<Rival> rivals_from(const Json& json) {
   return rivals;
 }
 
-Reading reading_from(const Json& json) {
+Reading reading_from(detail::SavedMembers& saved) {
   Reading reading;
-  whole(json, "lengths", 1, detail::kMaxSeenTokens).get_to(reading.lengths);
-  whole(json, "seenLengths", 1, detail::kMaxSeenTokens).get_to(reading.seen_lengths);
-  for (const Json& row : whole(json, "runs")) {
+  saved.whole("lengths", 1, detail::kMaxSeenTokens).get_to(reading.lengths);
+  saved.whole("seenLengths", 1, detail::kMaxSeenTokens).get_to(reading.seen_lengths);
+  for (const Json& row : saved.whole("runs")) {
     auto& runs = reading.runs.emplace_back();
     for (const Json& run : row) runs.push_back({run.at(0), run.at(1)});
   }
-  reading.weights = weights_from(json.at("weights"));
+  reading.weights = weights_from(saved.at("weights"));
   for (const auto& row : reading.weights) reading.targets.push_back(row.size());
-  json.at("rounding").get_to(reading.rounding);
-  whole(json, "pooled").get_to(reading.pooled);
-  for (const Json& target : json.at("unintended")) {
-    reading.unintended.push_back({target.at("kind"), whole(target, "sequence", -1),
-                                  whole(target, "position", -1), whole(target, "places"),
-                                  whole(target, "inputId"), whole(target, "targetId"),
-                                  target.at("weight")});
+  saved.at("rounding").get_to(reading.rounding);
+  saved.whole("pooled").get_to(reading.pooled);
+  for (const Json& target : saved.at("unintended")) {
+    reading.unintended.push_back({target.at("kind"), saved.whole(target.at("sequence"), -1),
+                                  saved.whole(target.at("position"), -1),
+                                  saved.whole(target.at("places")),
+                                  saved.whole(target.at("inputId")),
+                                  saved.whole(target.at("targetId")), target.at("weight")});
   }
-  for (const auto& [kind, total] : json.at("unintendedTotals").items()) {
-    reading.unintended_totals[kind] = {whole(total, "places"), total.at("weight")};
+  for (const auto& [kind, total] : saved.at("unintendedTotals").items()) {
+    reading.unintended_totals[kind] = {saved.whole(total.at("places")), total.at("weight")};
   }
-  const Json& terms = json.at("terms");
+  const Json& terms = saved.at("terms");
   reading.terms = {terms.at("labelSmoothing"), terms.at("zLoss"), terms.at("entropy"),
                    terms.at("padding"), terms.at("unexplained")};
-  reading.min_cos = detail::number_or_nan(json.at("minCos"));
-  reading.residual = detail::number_or_nan(json.at("impurity"));
-  json.at("impurities").get_to(reading.residual_causes);
-  reading.gradient_norm = detail::number_or_nan(json.at("gradientNorm"));
-  reading.precision = detail::precision_named(json.at("precision").get<std::string>());
-  json.at("tolerance").get_to(reading.tolerance);
-  if (!json.at("noReading").is_null()) reading.no_reading = json.at("noReading").get<Cause>();
-  json.at("findings").get_to(reading.findings);
-  reading.rivals = rivals_from(json.at("rivals"));
-  if (const auto saved = json.find("objective"); saved != json.end()) {
-    reading.objective.emplace(weights_from(saved->at("weights")), saved->at("description"));
-    reading.objective->rivals = rivals_from(saved->at("rivals"));
+  reading.min_cos = detail::number_or_nan(saved.at("minCos"));
+  reading.residual = detail::number_or_nan(saved.at("impurity"));
+  saved.at("impurities").get_to(reading.residual_causes);
+  reading.gradient_norm = detail::number_or_nan(saved.at("gradientNorm"));
+  reading.precision = detail::precision_named(saved.at("precision").get<std::string>());
+  saved.at("tolerance").get_to(reading.tolerance);
+  if (!saved.at("noReading").is_null()) reading.no_reading = saved.at("noReading").get<Cause>();
+  saved.at("findings").get_to(reading.findings);
+  reading.rivals = rivals_from(saved.at("rivals"));
+  if (saved.has("objective")) {
+    const Json& objective = saved.at("objective");
+    reading.objective.emplace(weights_from(objective.at("weights")), objective.at("description"));
+    reading.objective->rivals = rivals_from(objective.at("rivals"));
   }
-  json.at("shapeOnly").get_to(reading.shape_only);
-  whole(json, "split").get_to(reading.split);
-  whole(json, "passPositions").get_to(reading.pass_positions);
-  json.at("blindSpots").get_to(reading.blind_spots);
-  json.at("notes").get_to(reading.notes);
-  json.at("versions").get_to(reading.versions);
+  saved.at("shapeOnly").get_to(reading.shape_only);
+  saved.whole("split").get_to(reading.split);
+  saved.whole("passPositions").get_to(reading.pass_positions);
+  saved.at("blindSpots").get_to(reading.blind_spots);
+  saved.at("notes").get_to(reading.notes);
+  saved.at("versions").get_to(reading.versions);
   return reading;
 }
 
@@ -188,10 +176,8 @@ Report Report::from_json(std::string_view text) {
   const Json json = detail::parse_json(text);
   require(json.is_object() && json.value("format", Json()) == kFormat,
           "the JSON is not a Token X-ray report: its \"format\" is not \"", kFormat, "\".");
-  Reading reading = detail::reading_json("report", [&] {
-    detail::require_version(json, "report", kVersion);
-    return reading_from(json);
-  });
+  detail::reading_json("report", [&] { detail::require_version(json, "report", kVersion); });
+  Reading reading = detail::SavedMembers("report", json).read(reading_from);
   require_consistent(reading);
   return detail::make_report(std::move(reading));
 }

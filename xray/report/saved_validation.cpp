@@ -16,9 +16,7 @@ bool is_figure(const Json& value) { return value.is_number() || value.is_null();
 bool is_size(const Json& value) { return value.is_number() && value >= 0; }
 
 Rule whole(int64_t low, int64_t high) {
-  return [=](const Json& value) {
-    return value.is_number_integer() && value.get<double>() >= low && value.get<double>() <= high;
-  };
+  return [=](const Json& value) { return is_whole(value, low, high); };
 }
 
 Rule list_of(const Rule& rule, std::optional<size_t> size = {}) {
@@ -88,7 +86,7 @@ void require_weights(const Members& members) {
   members.needs("intended", members.by_sequence([&](const Json& row, size_t i) {
     return list_of(is_figure, measured[i].size())(row);
   }),
-                "have the shape of \"measured\"");
+                "hold numbers in the shape of \"measured\"");
   members.needs("runs", members.by_sequence([&](const Json& runs, size_t i) {
     return covered(runs, 1, lengths[i].get<int64_t>() + 1) == measured[i].size();
   }),

@@ -15,16 +15,11 @@ constexpr size_t kMostLines = 12;
 
 /// w · N over these rows: "1.00" or "0.86 to 1.33".
 std::string cell(const Reading& reading, size_t from, size_t to) {
-  if (reading.no_reading) return "no reading";
-  std::vector<double> all;
-  for (size_t i = from; i < to; ++i) {
-    all.insert(all.end(), reading.weights[i].begin(), reading.weights[i].end());
-  }
-  return range_of(all, reading.total_targets(), 2);
+  return reading.no_reading ? "no reading" : range_of(reading, from, to, 2);
 }
 
 std::string beside(const UpdateRecord& record, size_t from, size_t to) {
-  return text(std::setw(16), cell(record.gradient(), from, to), std::setw(16),
+  return text(" ", std::setw(15), cell(record.gradient(), from, to), " ", std::setw(15),
               cell(record.applied, from, to));
 }
 

@@ -3,6 +3,7 @@
 import math
 from html import escape
 
+from token_xray import _core
 from token_xray._support.arguments import Weights
 
 _MAX_ROWS = 32
@@ -33,14 +34,17 @@ def _bars(row: list[float], top: float, colour: str) -> str:
     )
 
 
-def draw(heading: str, normalized: Weights, outcome: str, message: str) -> str:
+def draw(
+    heading: str, normalized: Weights, rounding: list[float], outcome: str, message: str
+) -> str:
+    """`rounding` gives, for each row, the size up to which a weight is written as zero."""
     colour = _COLOURS.get(outcome, "#888")
     rows = {i: row for i, row in enumerate(normalized) if row and all(map(math.isfinite, row))}
     worst = sorted(rows, key=lambda i: -max(map(_distance_from_one, rows[i])))[:_MAX_ROWS]
     top = max([1.0, *(abs(value) for i in worst for value in rows[i])])
     lines = []
     for i in sorted(worst):
-        span = " to ".join(dict.fromkeys(f"{end(rows[i]):.2f}" for end in (min, max)))
+        span = _core.range_of(rows[i], 2, rounding[i])
         lines.append(
             f"<tr><td>{i}</td><td>{len(rows[i])}</td><td>{span}</td>"
             f'<td style="text-align:left">{_bars(rows[i], top, colour)}</td></tr>'

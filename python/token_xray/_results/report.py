@@ -1,8 +1,10 @@
 """What one update did to each token, and the checks on it."""
 
+import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterable
-from typing import SupportsFloat
+from typing import SupportsFloat, TypeVar
 
 from token_xray import _core
 from token_xray._core import Verdict
@@ -11,6 +13,30 @@ from token_xray._support.arguments import Normalized, Weights, rows
 
 #: Rows of raw weights, one for each sequence, or a result of token_xray.intended.
 Intended = _core.Objective | Iterable[Iterable[SupportsFloat]]
+_AnyVerdict = TypeVar("_AnyVerdict", bound=Verdict)
+
+
+class BlindSpotWarning(UserWarning):
+    """An assertion passed, but its lengths hide a known fault. It is shown, and never raised."""
+
+
+def warn_of_lengths(hidden: list[str]) -> None:
+    """Warns at the user's line. pytest lists warnings after the run, also for tests that pass."""
+    if not hidden:
+        return
+    frames = inspect.stack(0)
+    outside = (
+        not each.frame.f_globals.get("__name__", "").startswith("token_xray.") for each in frames
+    )
+    depth = next((depth for depth, is_users in enumerate(outside) if is_users), 0)
+    warning = BlindSpotWarning(_core.lengths_warning(hidden))
+    try:
+        warnings.warn(warning, stacklevel=depth + 1)
+    except BlindSpotWarning:
+        # Warnings are errors here, but a right loop must still pass.
+        warnings.showwarning(
+            warning, BlindSpotWarning, frames[depth].filename, frames[depth].lineno
+        )
 
 
 def raise_failure(message: str, make_panel: Callable[[], _core.Panel]) -> None:
@@ -23,6 +49,15 @@ def raise_failure(message: str, make_panel: Callable[[], _core.Panel]) -> None:
         panel.title = os.path.basename(file) + separator + name
         message += _core.keep_panel(panel)
     raise AssertionError("\n" + message)
+
+
+def require_pass(verdict: _AnyVerdict, make_panel: Callable[[], _core.Panel]) -> _AnyVerdict:
+    """The body of an assertion: it raises unless the verdict is a pass, and else returns it."""
+    __tracebackhide__ = True
+    if not verdict.passed:
+        raise_failure(verdict.message, make_panel)
+    warn_of_lengths(verdict.hidden_by_lengths)
+    return verdict
 
 
 def as_objective(operation: str, intended: Intended) -> _core.Objective:
@@ -166,7 +201,8 @@ class Report:
 
     def _repr_html_(self) -> str:
         verdict = self.check_token_mean() if self._objective is None else self.check_weights()
-        return draw(repr(self), self.normalized, verdict.outcome, verdict.message)
+        rounding = _core.rounding_on_zero(self._core.reading())
+        return draw(repr(self), self.normalized, rounding, verdict.outcome, verdict.message)
 
     def _with_objective(self) -> _core.Report:
         """The report to save. It holds the intended weights, unless those are the token mean."""
@@ -186,11 +222,7 @@ class Report:
 
     def _require(self, verdict: Verdict, objective: Callable[[], _core.Objective]) -> Verdict:
         __tracebackhide__ = True
-        if not verdict.passed:
-            raise_failure(
-                verdict.message, lambda: _core.weight_panel(self._core, objective(), verdict)
-            )
-        return verdict
+        return require_pass(verdict, lambda: _core.weight_panel(self._core, objective(), verdict))
 
     def _mean(self, by_sequence: bool = False) -> _core.Objective:
         """A token mean or a sequence mean, over the sequences of this update."""

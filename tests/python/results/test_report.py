@@ -5,7 +5,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from token_xray import Report, xray
+from token_xray import Cause, Report, Verdict, xray
 from token_xray._results.notebook import draw
 
 LENGTHS = [5, 9, 3, 12, 7, 4, 10, 6]
@@ -41,8 +41,46 @@ def test_draws_a_bar_for_each_token(wrong):
     assert page.find("pre").text == wrong.check_token_mean().message
 
 
+def test_a_small_weight_is_not_drawn_as_zero(token_mean):
+    def tiny(model, sequences):
+        model.get_output_embeddings().register_forward_hook(lambda _, __, out: scaled(out))
+        token_mean(model, sequences)
+
+    def scaled(logits):
+        logits.register_hook(lambda gradient: gradient * 3e-4)
+
+    report = xray(tiny, LENGTHS)
+    spans = [row[2].text for row in ElementTree.fromstring(report._repr_html_()).iter("tr")]
+    assert spans[1:] == ["0.0003"] * 8
+    assert "every weight is 0.0003/N" in repr(report)
+
+
+def test_a_verdict_and_its_causes_have_public_types(wrong):
+    verdict = wrong.check_token_mean()
+    assert isinstance(verdict, Verdict) and isinstance(verdict.causes[0], Cause)
+    assert f"{verdict.outcome}" == "fail"
+
+
+@pytest.mark.parametrize("options", [[], ["-W", "error"]])
+def test_a_pass_under_pytest_says_what_its_lengths_hide(token_mean, tmp_path, options):
+    xray(token_mean, [5, 5, 5, 5]).save(tmp_path / "even.json")
+    xray(token_mean).save(tmp_path / "default.json")
+    (tmp_path / "test_mine.py").write_text(
+        "from token_xray import Report\n"
+        "def test_even():\n"
+        "    Report.load('even.json').assert_token_mean()\n"
+        "def test_default():\n"
+        "    Report.load('default.json').assert_token_mean()\n"
+    )
+    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", *options]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "2 passed, 1 warning" in printed
+    assert "test_mine.py:3: BlindSpotWarning: This check passes" in printed
+    assert "cannot see a mean of sequence means" in printed
+
+
 def test_a_drawing_is_bounded_and_keeps_text_as_text():
-    page = draw("<b>", [[1.0] * 5000] * 200 + [[float("nan")]], "fail", "<script>")
+    page = draw("<b>", [[1.0] * 5000] * 200 + [[float("nan")]], [0] * 201, "fail", "<script>")
     assert len(page) < 500_000
     assert ElementTree.fromstring(page).find("pre").text == "<script>"
 

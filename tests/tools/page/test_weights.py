@@ -36,6 +36,13 @@ def test_the_map_is_centred_on_the_intended_weight(show, report_of):
     assert measured["y"] == intended["y"] and measured["x"] < intended["x"]
 
 
+def test_a_small_weight_is_not_written_as_zero(show, report_of):
+    rows = [[3e-4, 3e-4], [1, 1], [0, 1e-17], [1e-8, 1e-8]]
+    page = show(report_of(rows, rounding=[0, 0, 0, 1e-8]))
+    assert page.locator(".first .aside span").all_inner_texts() == ["3e-4", "1", "0", "0"]
+    assert page.locator(".first .cell").all_inner_texts()[:2] == ["3e-4", "3e-4"]
+
+
 def test_a_right_step_shows_no_finding(show, report_of):
     page = show(report_of([[1, 1], [1, 1]]))
     assert page.inner_text(".badge") == "✓ PASS"

@@ -157,6 +157,33 @@ TEST(Saved, AReportsCountsAndIndicesMustBeWholeNumbersInRange) {
   EXPECT_REFUSED("but the limit is", with("/seenLengths", {9'000'000, 9'000'000, 3, 12}));
 }
 
+TEST(Saved, WholeNumbersMayBeWrittenWithAPoint) {
+  for (const char* name : {"export_v1.json", "report_v1.json", "leaks_v1.json"}) {
+    const std::string saved = read_file(kData / name);
+    Json pointed = Json::parse(saved);
+    const Json leaves = pointed.flatten();
+    for (const auto& [pointer, value] : leaves.items()) {
+      if (value.is_number()) pointed[Json::json_pointer(pointer)] = value.get<double>();
+    }
+    ASSERT_THAT(pointed.dump(), HasSubstr("\"schemaVersion\":1.0"));
+    EXPECT_EQ(Json::parse(saved_as_export(pointed.dump())), Json::parse(saved_as_export(saved)));
+  }
+}
+
+TEST(Saved, ADamagedReportNamesTheMember) {
+  for (const auto& [name, member, rest] : {std::tuple("report_v1.json", "weights", "/0/0"),
+                                           {"report_v1.json", "unintended", "/0/kind"},
+                                           {"report_v1.json", "minCos", ""},
+                                           {"leaks_v1.json", "causes", "/0/text"},
+                                           {"leaks_v1.json", "matrix", "/0/0"}}) {
+    Json saved = Json::parse(read_file(kData / name));
+    saved[Json::json_pointer(text("/", member, rest))] = Json::object();
+    EXPECT_REFUSED(text("is damaged: in \"", member, "\""), saved_as_export(saved.dump()));
+    saved.erase(member);
+    EXPECT_REFUSED(text("it has no \"", member, "\""), saved_as_export(saved.dump()));
+  }
+}
+
 TEST(Saved, ForeignJsonIsRefused) {
   for (const char* json :
        {"[]", "7", "null", R"({"name": "x"})", R"({"format": "x"})", R"({"schemaVersion": 1})",

@@ -72,6 +72,43 @@ TEST(Assertions, EvaluateTheirArgumentOnce) {
   EXPECT_EQ(calls, 1);
 }
 
+/// What the assertions print on stdout.
+template <class Function>
+std::string printed_by(const Function& assertions) {
+  testing::internal::CaptureStdout();
+  assertions();
+  return testing::internal::GetCapturedStdout();
+}
+
+Report right_at(const Lengths& lengths) {
+  Gradient gradient(lengths.values());
+  return gradient.train(gradient.token_mean()).report();
+}
+
+TEST(Assertions, APassSaysOnceWhatItsLengthsHide) {
+  const std::string printed = printed_by([] {
+    for (int i = 0; i < 3; ++i) EXPECT_TOKEN_MEAN(right_at({5, 5, 5, 5}));
+  });
+  EXPECT_THAT(printed, ContainsRegex("WARNING.*cannot see a mean of sequence means;"));
+  EXPECT_EQ(std::ranges::count(printed, '\n'), 1);
+  EXPECT_THAT(printed_by([] { EXPECT_THAT(right_at({5, 5}), IsSequenceMean()); }),
+              HasSubstr("cannot see a mean of sequence means"));
+  EXPECT_EQ(printed_by([] { EXPECT_TOKEN_MEAN(right_at(default_lengths())); }), "");
+}
+
+TEST(FailureText, NeverWritesASmallWeightAsZero) {
+  EXPECT_THAT(check_token_mean(Gradient().train(detail::times(kMean, 3e-7)).report()).message,
+              HasSubstr("every weight is 3e-07/N"));
+  Weights weights = kMean;
+  std::ranges::fill(weights[2], -0.004 / 48);
+  std::ranges::fill(weights[3], 0);
+  const Report report = Gradient().train(weights).report();
+  EXPECT_THAT(check_token_mean(report).message, HasSubstr("run from -0.004/N to 1.00/N"));
+  EXPECT_THAT(report.table(), ContainsRegex("2 +2 +-0.004\n +3 +11 +0.00\n"));
+  EXPECT_THAT(check_weights(right(), weights).message, ContainsRegex("2 +2 +1.00 +-0.004 "));
+  EXPECT_THAT(check_token_mean(shifted()).message, HasSubstr("every weight is 0.00/N"));
+}
+
 TEST(FailureText, LeadsWithTheFindingAndEndsWithTheFix) {
   const Report report = wrong();
   const std::string text = failures_of([&] { EXPECT_TOKEN_MEAN(report); });

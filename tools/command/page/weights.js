@@ -107,7 +107,7 @@ function grouping(panel) {
   return { order, bands, where };
 }
 
-const strayWords = (target) =>
+const unintendedWords = (target) =>
   `id ${target.inputId} predicts id ${target.targetId} with w·N ${target.weight} (${target.kind}` +
   `${target.places > 1 ? `, summed over ${whole(target.places)} places like this` : ""})`;
 
@@ -123,32 +123,47 @@ function weightMaps(panel, tokens) {
     row: rowOf.get(target.sequence),
     column: target.position,
   }));
-  const strays = new Map();
+  const unintended = new Map();
   placed.forEach((target) => {
     const i = tokens.starts[target.sequence] + target.position;
-    strays.set(i, `${strays.get(i) ?? ""} Unintended target: ${strayWords(target)}.`);
+    unintended.set(i, `${unintended.get(i) ?? ""} Unintended target: ${unintendedWords(target)}.`);
   });
 
-  // Enough decimals to show the largest difference. They also hide the rounding on a zero.
+  // A value that is too small for the decimals is written with an exponent. It is written as 0 only
+  // if it is no larger than the rounding in its row.
+  const heaviest = (most, target) => Math.max(most, Math.abs(target.weight));
+  const arithmetic = 1e-13 * (panel.unintended ?? []).reduce(heaviest, largest);
+  const measuredRounding = (row) =>
+    Math.max(arithmetic, panel.roundingOnZero?.[order[row]] / unknownScale(panel) || 0);
+  const isSmall = (value, places, rounding) =>
+    Number(value.toFixed(places)) === 0 && Math.abs(value) > rounding;
+  // Enough decimals to show the largest difference.
   const decimals = reach > 0 ? clamp(1 - Math.floor(Math.log10(reach)), 2, 12) : 2;
-  const short = (value) => String(Number(value.toFixed(decimals)));
-  const layer = (title, value, shade) => ({
+  const short = (value, rounding = arithmetic) =>
+    isSmall(value, decimals, rounding)
+      ? rounded(value, 2)
+      : String(Number(value.toFixed(decimals)));
+  const shortest = (value, rounding) =>
+    isSmall(value, 2, rounding)
+      ? value.toExponential(0)
+      : rounded(Number(value.toFixed(2)), 3).replace(/^(-?)0\./, "$1.");
+  const layer = (title, value, shade, rounding = () => arithmetic) => ({
     title,
     shade: (row, column) => (isTarget[at(row, column)] ? shade(at(row, column)) : "idle"),
     label: (row, column) =>
-      isTarget[at(row, column)] &&
-      rounded(Number(value(at(row, column)).toFixed(2)), 3).replace(/^(-?)0\./, "$1."),
+      isTarget[at(row, column)] && shortest(value(at(row, column)), rounding(row)),
     aside(row) {
       let [low, high] = [Infinity, -Infinity];
       for (let i = at(row, 0); i < at(row, panel.lengths[order[row]]); i++) {
         if (isTarget[i]) [low, high] = [Math.min(low, value(i)), Math.max(high, value(i))];
       }
-      return low > high ? "–" : [...new Set([short(low), short(high)])].join(" to ");
+      if (low > high) return "–";
+      return [...new Set([low, high].map((end) => short(end, rounding(row))))].join(" to ");
     },
   });
   const difference = (i) => measured[i] - intended[i];
   const offBy = (i) => (isWrong[i] ? diverging(DIFFERENCE_SHADES, difference(i), reach) : "even");
-  const sized = (title, values) =>
+  const sized = (title, values, rounding) =>
     layer(
       title,
       (i) => values[i],
@@ -156,29 +171,33 @@ function weightMaps(panel, tokens) {
         Math.abs(values[i]) < 1e-3 * largest
           ? "even"
           : diverging(WEIGHT_SHADES, values[i], largest),
+      rounding,
     );
   const uniform = Number.isFinite(common);
   const layers = uniform
     ? [
-        layer("Measured", (i) => measured[i], offBy),
+        layer("Measured", (i) => measured[i], offBy, measuredRounding),
         layer(
           "Intended",
           () => common,
           () => "even",
         ),
       ]
-    : [sized("Measured", measured), sized("Intended", intended)];
-  if (!uniform && reach > 0) layers.unshift(layer("Measured minus intended", difference, offBy));
+    : [sized("Measured", measured, measuredRounding), sized("Intended", intended)];
+  // A difference within the tolerance is no finding, so a small one stays 0.
+  const beyond = (i) => (isWrong[i] || !isSmall(difference(i), 2, 0) ? difference(i) : 0);
+  if (!uniform && reach > 0) layers.unshift(layer("Measured minus intended", beyond, offBy));
   layers[0].marks = marks;
 
   const centre = uniform ? common : 0;
+  const coarsest = order.reduce((most, _, row) => Math.max(most, measuredRounding(row)), 0);
   const legend = element(
     "figcaption.legend",
     reach > 0 &&
       ramp(uniform ? "weight, w·N" : "measured minus intended", strip(DIFFERENCE_SHADES), [
-        short(centre - reach),
+        short(centre - reach, coarsest),
         uniform ? `${short(centre)}, as intended` : "0",
-        short(centre + reach),
+        short(centre + reach, coarsest),
       ]),
     !uniform &&
       ramp("weight, w·N", strip(WEIGHT_SHADES), [rounded(-largest), "0", rounded(largest)]),
@@ -202,7 +221,7 @@ function weightMaps(panel, tokens) {
       rank(row, column) {
         const i = at(row, column);
         if (isWrong[i]) return FINDING + (Math.abs(difference(i)) || 0);
-        return strays.has(i) ? FINDING : isTarget[i];
+        return unintended.has(i) ? FINDING : isTarget[i];
       },
       describe(row, column) {
         const i = at(row, column);
@@ -212,7 +231,7 @@ function weightMaps(panel, tokens) {
         const values = isTarget[i]
           ? `measured w·N ${measured[i]}, intended ${intended[i]}: ${judged}`
           : "no target is intended";
-        return `Sequence ${order[row]}${where(order[row])}, position ${column}: ${values}.${strays.get(i) ?? ""}`;
+        return `Sequence ${order[row]}${where(order[row])}, position ${column}: ${values}.${unintended.get(i) ?? ""}`;
       },
     },
     legend,
@@ -221,10 +240,10 @@ function weightMaps(panel, tokens) {
 
 function weightFinding(panel, { targets, above, below }) {
   const wrong = above.count + below.count;
-  const strays = panel.unintendedPlaces ?? panel.unintended?.length ?? 0;
+  const unintended = panel.unintendedPlaces ?? panel.unintended?.length ?? 0;
   const side = ({ count, sequences }, shade, words) =>
     count > 0 && key(shade, `${whole(count)} ${words}, in ${sequencesNamed(sequences)}`);
-  const extra = `${counted(strays, "unintended target")} ${strays === 1 ? "is" : "are"} trained`;
+  const extra = `${counted(unintended, "unintended target")} ${unintended === 1 ? "is" : "are"} trained`;
   let headline = "The step is wrong, though no single target's weight stands out";
   if (panel.verdict === "pass") {
     const scale = panel.scaleKnown === false ? ", up to a common scale" : "";
@@ -233,8 +252,8 @@ function weightFinding(panel, { targets, above, below }) {
   else if (wrong > 0) {
     const share = wrong === targets && wrong > 1 ? "All" : `${whole(wrong)} of`;
     headline = `${share} ${counted(targets, "target")} ${wrong === 1 ? "has" : "have"} the wrong weight`;
-    if (strays > 0) headline += `, and ${extra}`;
-  } else if (strays > 0) headline = extra;
+    if (unintended > 0) headline += `, and ${extra}`;
+  } else if (unintended > 0) headline = extra;
   return {
     headline,
     keys: [
@@ -244,11 +263,11 @@ function weightFinding(panel, { targets, above, below }) {
   };
 }
 
-function strayList(panel) {
+function unintendedList(panel) {
   if (!(panel.unintended?.length > 0)) return null;
   const place = (t) =>
     t.sequence < 0 ? "Outside the sequences" : `Sequence ${t.sequence}, position ${t.position}`;
-  const lines = panel.unintended.map((target) => `${place(target)}: ${strayWords(target)}`);
+  const lines = panel.unintended.map((target) => `${place(target)}: ${unintendedWords(target)}`);
   return element(
     "details",
     element("summary", "Unintended targets, by pair of ids"),
@@ -262,7 +281,7 @@ function weightPanel(panel) {
   const tokens = read && new Tokens(panel);
   return {
     ...(read && weightFinding(panel, tokens)),
-    figures: [read && weightMaps(panel, tokens), strayList(panel)],
+    figures: [read && weightMaps(panel, tokens), unintendedList(panel)],
     notes: [
       read &&
         panel.scaleKnown === false &&

@@ -9,7 +9,8 @@ namespace xray {
 namespace detail {
 
 inline Judged judged(const Checked& checked) {
-  return {checked.verdict.outcome, checked.verdict.message + checked.keep(current_test_name())};
+  return {checked.verdict.outcome, checked.verdict.message + checked.keep(current_test_name()),
+          checked.verdict.hidden_by_lengths};
 }
 
 inline Judged judge_update(const Update& update, std::optional<double> tolerance = {}) {

@@ -6,10 +6,12 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <iostream>
 #include <optional>
 #include <ostream>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "token_xray/detail/weight_check.hpp"
 
@@ -25,7 +27,18 @@ inline std::string current_test_name() {
 struct Judged {
   Outcome outcome;
   std::string message;
+  std::vector<std::string> hidden_by_lengths{};
 };
+
+/// Prints, above the test's OK, the known faults that its lengths hide. A test that asserts in a
+/// loop gets the line once.
+inline void warn_of_lengths(const Judged& judged) {
+  if (judged.outcome != Outcome::pass || judged.hidden_by_lengths.empty()) return;
+  const std::string warning = lengths_warning(judged.hidden_by_lengths);
+  thread_local std::string last;
+  if (std::exchange(last, current_test_name() + warning) == current_test_name() + warning) return;
+  std::cout << "[  WARNING ] " << warning << '\n' << std::flush;
+}
 
 /// A matcher with three outcomes. GoogleMock negates by inverting the result, which would turn no
 /// reading into a pass, so no reading also records a failure of its own.
@@ -39,6 +52,7 @@ class OutcomeMatcher {
 
   bool MatchAndExplain(const Subject& subject, std::ostream* out) const {
     const Judged judged = judge_(subject);
+    warn_of_lengths(judged);
     if (out != nullptr) *out << "\n" << judged.message;
     if (judged.outcome == Outcome::no_reading && out == nullptr) ADD_FAILURE() << judged.message;
     return judged.outcome == Outcome::pass;
@@ -52,6 +66,7 @@ class OutcomeMatcher {
 };
 
 inline testing::AssertionResult assertion_result(const char* expression, const Judged& judged) {
+  warn_of_lengths(judged);
   if (judged.outcome == Outcome::pass) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "Value of: " << expression << "\n" << judged.message;
 }
@@ -59,7 +74,8 @@ inline testing::AssertionResult assertion_result(const char* expression, const J
 inline Judged judge_weights(const WeightCheck& check, const Report& report) {
   const Verdict verdict = check(report);
   return {verdict.outcome,
-          verdict.message + (verdict.passed() ? "" : check.keep(report, current_test_name()))};
+          verdict.message + (verdict.passed() ? "" : check.keep(report, current_test_name())),
+          verdict.hidden_by_lengths};
 }
 
 inline OutcomeMatcher<Report> weight_matcher(const WeightCheck& check) {

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "token_xray/verdict.hpp"
 
@@ -21,5 +22,8 @@ struct WeightCheck {
   /// nothing.
   std::string keep(const Report& report, const std::string& title) const;
 };
+
+/// What a passing assertion prints about Verdict::hidden_by_lengths. Empty if that is.
+std::string lengths_warning(const std::vector<std::string>& hidden);
 
 }  // namespace xray::detail
