@@ -11,7 +11,7 @@ namespace {
 
 using namespace detail;
 
-constexpr std::string_view kSeparators = ";\t,|";
+constexpr std::string_view kSeparators = "\t;|, ";
 constexpr size_t kMaxCells = kMaxTokens;
 
 std::string trimmed(std::string_view cell) {
@@ -22,39 +22,24 @@ std::string trimmed(std::string_view cell) {
 
 }  // namespace
 
-char separator_of(std::string_view table) {
-  std::string seen;
-  std::string above;
+char separator_of(std::string_view line) {
+  std::string unquoted;
   bool quoted = false;
-  size_t begin = 0;
-  for (size_t i = 0; i <= table.size(); ++i) {
-    const char c = i < table.size() ? table[i] : '\n';
-    if (c == '"') quoted = !quoted;
-    if (quoted) continue;
-    if (kSeparators.find(c) != std::string_view::npos && seen.find(c) == std::string::npos)
-      seen += c;
-    if (c != '\n') continue;
-    const std::string_view row = table.substr(begin, i - begin);
-    if (!seen.empty() && !row.starts_with("# ")) {
-      if (row.find_first_of("0123456789") != row.npos) {
-        if (seen.find_first_of(above) != seen.npos) {
-          std::erase_if(seen, [&](char mark) { return above.find(mark) == above.npos; });
-        }
-        return kSeparators[kSeparators.find_first_of(seen)];
-      }
-      above = seen;
-    }
-    seen.clear();
-    begin = i + 1;
+  for (const char c : line) {
+    quoted = quoted != (c == '"');
+    unquoted += quoted ? '"' : c;
   }
-  return '\n';
+  // A tab at the start follows an empty cell. Other outer blanks mean nothing.
+  const size_t found =
+      kSeparators.find_first_of((line.starts_with('\t') ? "\t" : "") + trimmed(unquoted));
+  return found == std::string_view::npos ? '\n' : kSeparators[found];
 }
 
-std::vector<CellRow> split_cells(std::string_view table, char separator) {
+std::vector<CellRow> split_cells(std::string_view table, char separator, size_t first_line) {
   std::vector<CellRow> rows;
-  CellRow row{1};
+  CellRow row{first_line};
   std::string cell;
-  size_t line = 1;
+  size_t line = first_line;
   size_t cells = 0;
   bool quoted = false;
   bool begun = false;
@@ -76,9 +61,10 @@ std::vector<CellRow> split_cells(std::string_view table, char separator) {
         throw std::invalid_argument(
             text("there are more than ", kMaxCells, " cells. Give the lengths of one batch."));
       }
-      row.cells.push_back(trimmed(std::exchange(cell, "")));
+      if (separator != ' ' || !cell.empty()) row.cells.push_back(trimmed(std::exchange(cell, "")));
       begun = false;
       if (c != '\n') continue;
+      row.width = row.cells.size();
       while (!row.cells.empty() && row.cells.back().empty()) row.cells.pop_back();
       if (!row.cells.empty()) rows.push_back(std::move(row));
       row = {line};

@@ -1,9 +1,12 @@
 #include "tools/command/checkpoint/lengths.hpp"
 
+#include <fstream>
+
 #include "tools/command/checkpoint/about_file.hpp"
+#include "tools/command/checkpoint/cells.hpp"
+#include "tools/command/checkpoint/length_list.hpp"
 #include "xray/report/json.hpp"
 #include "xray/support/files.hpp"
-#include "xray/tracing/layout.hpp"
 
 namespace xray::checkpoint {
 namespace {
@@ -34,32 +37,7 @@ std::string plain_text(std::string_view bytes) {
   return plain;
 }
 
-/// Padding, where a mask shows it, is no part of a length.
-Json length_in(const Json& row, const std::string& member) {
-  if (!member.empty()) return row.value(member, Json());
-  if (!row.contains("input_ids")) return row.value("length", Json());
-  if (!row.at("input_ids").is_array()) return {};
-  const auto mask = row.find("attention_mask");
-  if (mask == row.end() || mask->size() != row.at("input_ids").size()) return row.at("input_ids");
-  return mask->size() - std::count(mask->begin(), mask->end(), 0);
-}
-
-void add_row(const Json& row, const std::string& member, std::string_view place, size_t number,
-             LengthList& lengths) {
-  Json length = row.is_object() ? length_in(row, member) : row;
-  if (row.is_object() && length.is_null()) {
-    throw std::invalid_argument(
-        text(place, " ", number, " has ",
-             member.empty() ? "neither a list input_ids nor a length" : "no " + member,
-             ". Text is not tokenized here; --column NAME reads another member."));
-  }
-  if (length.is_array() && std::ranges::all_of(length, &Json::is_number)) {
-    length = length.size();
-  }
-  lengths.add(length.is_number() ? length.get<double>() : NAN, place, number, dump(length));
-}
-
-void add_json(std::string_view json, const std::string& member, LengthList& lengths) {
+void add_json(std::string_view json, LengthList& lengths) {
   // JSON Lines has a whole value on its first line, and more after it.
   const size_t first_end = json.find('\n', json.find_first_not_of(kBlank));
   const std::string_view first = json.substr(0, first_end);
@@ -68,51 +46,68 @@ void add_json(std::string_view json, const std::string& member, LengthList& leng
   if (!closed || json.find_first_not_of(kBlank, first_end) == std::string_view::npos ||
       !Json::accept(first)) {
     const Json whole = parse_json(json);
-    const Json& rows = whole.contains("lengths") ? whole.at("lengths") : whole;
-    if (!rows.is_array()) return add_row(rows, member, "item", 1, lengths);
+    if (!whole.is_array()) return lengths.add(whole, "item 1", /*is_whole_file=*/true);
     size_t number = 0;
-    for (const Json& row : rows) add_row(row, member, "item", ++number, lengths);
+    for (const Json& row : whole) lengths.add(row, "item " + std::to_string(++number));
     return;
   }
   for (size_t number = 1; !json.empty(); ++number) {
     const std::string_view line = json.substr(0, json.find('\n'));
     json.remove_prefix(std::min(line.size() + 1, json.size()));
     if (line.find_first_not_of(kBlank) == std::string_view::npos) continue;
-    const Json row = about_file("line " + std::to_string(number), [&] { return parse_json(line); });
-    add_row(row, member, "line", number, lengths);
+    const std::string where = "line " + std::to_string(number);
+    lengths.add(about_file(where, [&] { return parse_json(line); }), where);
   }
+}
+
+std::vector<int64_t> values_of(const LengthList& lengths) {
+  require(!lengths.values().empty(), "there are no lengths. Give numbers such as 5,9,3.");
+  return lengths.values();
+}
+
+/// For a pipe or a terminal, whose size is not known until it ends.
+std::string read_stream(const std::filesystem::path& path) {
+  std::ifstream stream(path, std::ios::binary);
+  require(stream.is_open(), "cannot read ", path.string(), ".");
+  std::string bytes;
+  for (char c = 0; bytes.size() <= kMaxLengthsBytes && stream.get(c);) bytes += c;
+  require(bytes.size() <= kMaxLengthsBytes, path.string(), " has more than the limit of ",
+          kMaxLengthsBytes, " bytes.");
+  return bytes;
 }
 
 }  // namespace
 
-void LengthList::add(double length, std::string_view place, size_t number,
-                     std::string_view written) {
-  require(length >= 1 && std::isfinite(length) && length == std::trunc(length), place, " ", number,
-          " has ", written.empty() ? "nothing" : written.substr(0, 40),
-          " for a length, which must be a whole number of tokens, at least 1.");
-  require(length <= kMaxTokens - tokens_, "one update holds at most ", kMaxTokens,
-          " tokens, but the lengths pass that at ", place, " ", number,
-          ". Give the lengths of one batch.");
-  values.push_back(length);
-  tokens_ += values.back();
-}
-
 std::vector<int64_t> parse_lengths(std::string_view bytes, const std::string& column) {
   const std::string plain = plain_text(bytes);
   const size_t start = plain.find_first_not_of(kBlank);
-  LengthList lengths;
+  LengthList lengths(column);
   if (start != std::string::npos && (plain[start] == '[' || plain[start] == '{')) {
-    add_json(plain, column, lengths);
+    add_json(plain, lengths);
   } else {
-    add_table(plain, column, lengths);
+    add_table(plain, lengths);
   }
-  require(!lengths.values.empty(), "there are no lengths. Give numbers such as 5,9,3.");
-  return std::move(lengths.values);
+  return values_of(lengths);
 }
 
 std::vector<int64_t> load_lengths(const std::filesystem::path& path, const std::string& column) {
-  const std::string bytes = read_file(path, kMaxLengthsBytes);
+  std::error_code ignored;
+  const bool is_stream = std::filesystem::is_other(path, ignored);
+  const std::string bytes = is_stream ? read_stream(path) : read_file(path, kMaxLengthsBytes);
   return about_file(path, [&] { return parse_lengths(bytes, column); });
+}
+
+std::vector<int64_t> parse_length_list(std::string_view value) {
+  const std::string list = plain_text(value);
+  if (list.starts_with('[')) return parse_lengths(list);
+  LengthList lengths("");
+  size_t number = 0;
+  for (const CellRow& row : split_cells(list, separator_of(list))) {
+    for (const std::string& cell : row.cells) {
+      add_list_item(cell, "item " + std::to_string(++number), lengths);
+    }
+  }
+  return values_of(lengths);
 }
 
 }  // namespace xray::checkpoint

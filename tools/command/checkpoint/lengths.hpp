@@ -1,4 +1,4 @@
-// Sequence lengths, from files as people save them.
+// Sequence lengths, from files as people save them. docs/lengths.md lists the forms.
 #pragma once
 
 #include <cstdint>
@@ -9,25 +9,16 @@
 
 namespace xray::checkpoint {
 
-/// Reads a list of numbers, a table, a JSON array, or JSON Lines with `input_ids` or `length`.
-/// `column` names the table's column or the rows' member, if the usual names do not settle it.
-/// Throws std::invalid_argument, naming the line, for anything doubtful.
+/// Reads a list of numbers, a table, JSON or JSON Lines. `column` names the table's column or the
+/// rows' member, if the usual names do not settle it. Throws std::invalid_argument, naming the
+/// line, for anything that can be read in two ways.
 std::vector<int64_t> parse_lengths(std::string_view bytes, const std::string& column = "");
+
+/// `path` may also be a pipe, such as /dev/stdin.
 std::vector<int64_t> load_lengths(const std::filesystem::path& path,
                                   const std::string& column = "");
 
-/// Checks each length as it is read, so that an error can name its line.
-class LengthList {
- public:
-  /// `place` is "line" or "item", and `written` the value as the file has it.
-  void add(double length, std::string_view place, size_t number, std::string_view written);
-  std::vector<int64_t> values;
-
- private:
-  int64_t tokens_ = 0;
-};
-
-/// Numbers with any common separator, or a table with a header. Lines end in \n.
-void add_table(std::string_view table, const std::string& column, LengthList& lengths);
+/// Reads the value of --lengths. Here a comma always separates lengths, so 128,256 is two.
+std::vector<int64_t> parse_length_list(std::string_view value);
 
 }  // namespace xray::checkpoint

@@ -1,13 +1,14 @@
-// Which cells of a table are the lengths.
+// Finds the lengths in delimited text: under a header, one on each line, or all on one line.
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
-#include <functional>
+#include <nlohmann/json.hpp>
+#include <numeric>
 #include <span>
 
 #include "tools/command/checkpoint/cells.hpp"
-#include "tools/command/checkpoint/lengths.hpp"
+#include "tools/command/checkpoint/length_list.hpp"
+#include "xray/support/format.hpp"
 #include "xray/support/require.hpp"
 
 namespace xray::checkpoint {
@@ -16,181 +17,144 @@ namespace {
 using namespace detail;
 using Rows = std::span<const CellRow>;
 
-/// In order of precedence, as `plain_name` writes them.
-constexpr std::array<std::string_view, 13> kLengthNames{
-    "length",      "lengths",   "len",     "seqlen",     "seqlength",   "sequencelength", "tokens",
-    "totaltokens", "numtokens", "ntokens", "tokencount", "tokenlength", "lengthtokens"};
+/// The labels of rows that sum up the others, as plain_name writes them.
+constexpr std::array<std::string_view, 9> kSummaryLabels{
+    "total", "totals", "subtotal", "grandtotal", "sum", "mean", "average", "avg", "median"};
 
-constexpr std::array<std::string_view, 6> kMissingNames{"nan",  "na",  "null",
-                                                        "none", "inf", "infinity"};
+std::string line_of(const CellRow& row) { return "line " + std::to_string(row.line); }
 
-/// Its ASCII letters and digits in lower case, or all of a name that has none.
-std::string plain_name(std::string_view name) {
-  std::string plain;
-  for (const unsigned char c : name) {
-    if (std::isalnum(c) != 0) plain += std::tolower(c);
+bool is_number(const std::string& cell) { return std::isfinite(number_in(cell)); }
+
+/// Whether a cell could be a length or a list of ids, so that its row is no title.
+bool is_value(const std::string& cell) { return is_number(cell) || cell.starts_with('['); }
+
+/// A line of the text, split at its own separator.
+struct Line {
+  std::string_view text;
+  char separator;
+  CellRow row;
+};
+
+/// pandas writes a Series without a name under the header ",0".
+bool is_series_header(const CellRow& row) { return row.cells == std::vector<std::string>{"", "0"}; }
+
+/// The lines down to the first that has a value, without empty ones and comments.
+std::vector<Line> first_lines(std::string_view table) {
+  std::vector<Line> lines;
+  for (size_t number = 1; !table.empty(); ++number) {
+    const std::string_view text = table.substr(0, table.find('\n'));
+    table.remove_prefix(std::min(text.size() + 1, table.size()));
+    // A quote that goes on to the next line is closed here.
+    const bool is_open = std::ranges::count(text, '"') % 2 == 1;
+    const char separator = separator_of(text);
+    std::vector<CellRow> rows =
+        split_cells(std::string(text) + (is_open ? "\"" : ""), separator, number);
+    if (rows.empty()) continue;
+    lines.push_back({text, separator, std::move(rows.front())});
+    // A title may have a number among its words.
+    const std::vector<std::string>& cells = lines.back().row.cells;
+    if (separator == ' ' ? is_value(cells[0]) : std::ranges::any_of(cells, is_value)) break;
   }
-  return plain.empty() ? std::string(name) : plain;
+  return lines;
 }
 
-bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
-/// "1,024", "1 024" or "1.000": a thousand to some people, and a list or a fraction to others.
-bool is_grouped(std::string_view cell) {
-  const size_t mark = cell.find_first_of(",. ");
-  return mark >= 1 && mark <= 3 && cell.size() == mark + 4 &&
-         std::ranges::count_if(cell, is_digit) == cell.size() - 1;
+/// A spreadsheet's sum under the lengths may have any label, or none.
+void require_no_total(const LengthList& lengths, const CellRow& last) {
+  const std::vector<int64_t>& values = lengths.values();
+  if (values.size() < 3 || std::reduce(values.begin(), values.end() - 1) != values.back()) return;
+  const bool is_numbered = last.cells.size() > 1 && is_number(last.cells[0]) &&
+                           number_in(last.cells[0]) != static_cast<double>(values.back());
+  require(is_numbered, line_of(last),
+          " has the sum of the lengths above it, so it may be a total. "
+          "Remove it, or give the lengths as a JSON array.");
 }
 
-/// NaN unless the cell is one number, which may be written 5, 5.0, 5,0 or 5e0.
-double number_in(std::string cell) {
-  if (cell.starts_with('+')) cell.erase(0, 1);
-  std::ranges::replace(cell, ',', '.');
-  double value = NAN;
-  const char* end = cell.data() + cell.size();
-  return std::from_chars(cell.data(), end, value).ptr == end ? value : NAN;
-}
-
-void require_ungrouped(const std::string& cell, size_t line) {
-  require(!is_grouped(cell), "line ", line, " has ", cell,
-          ", which can be read in two ways. Write lengths without a separator for thousands.");
-}
-
-void add_cell(const std::string& cell, size_t line, LengthList& lengths) {
-  require_ungrouped(cell, line);
-  lengths.add(number_in(cell), "line", line, cell);
-}
-
-/// A row of data has a cell that begins as a number does.
-bool is_data(const CellRow& row) {
-  return std::ranges::any_of(row.cells, [](const std::string& cell) {
-    const size_t first = cell.find_first_not_of("+-.");
-    return first < cell.size() && is_digit(cell[first]);
-  });
-}
-
-bool names_lengths(const CellRow& row, const std::string& wanted) {
-  return std::ranges::any_of(row.cells, [&](const std::string& cell) {
-    const std::string name = plain_name(cell);
-    return wanted.empty() ? std::ranges::count(kLengthNames, name) > 0 : name == plain_name(wanted);
-  });
-}
-
-/// Whether a cell above the first number could be a damaged number, such as NaN or #DIV/0!.
-bool is_damaged_number(const std::string& cell) {
-  const std::string name = plain_name(cell);
-  return name.empty() || std::isalnum(static_cast<unsigned char>(name[0])) == 0 ||
-         cell.starts_with('#') || std::ranges::any_of(name, is_digit) ||
-         std::ranges::count(kMissingNames, name) > 0;
-}
-
-/// How many rows are titles or the header. A bad first value must not pass for one of them.
-size_t rows_above_data(Rows rows, const std::string& wanted) {
-  size_t above = std::ranges::find_if(rows, is_data) - rows.begin();
-  for (size_t i = above; i > 0; --i) {
-    if (names_lengths(rows[i - 1], wanted)) return i;
+void add_rows(const CellRow& header, Rows rows, LengthList& lengths) {
+  const std::vector<std::string>& names = header.cells;
+  const bool is_series = is_series_header(header) && lengths.column().empty();
+  for (const std::string& name : names) {
+    require(!lengths.reads(name) || std::ranges::count(names, plain_name(name), plain_name) == 1,
+            line_of(header), " has two columns named ", name, ".");
   }
-  if (above == 0 || rows[above - 1].cells.size() > 1) return above;
-  const bool under_a_name = above > 1 && rows[above - 2].line + 1 == rows[above - 1].line;
-  return above - (under_a_name || is_damaged_number(rows[above - 1].cells[0]));
+  for (const CellRow& row : rows) {
+    const std::string where = line_of(row);
+    require(row.cells.size() <= header.width && row.width >= names.size(), where, " has ",
+            counted(static_cast<long long>(row.width), "cell"), ", but the header has ",
+            header.width, ".");
+    const std::string& label = *std::ranges::find_if_not(row.cells, &std::string::empty);
+    require(std::ranges::count(kSummaryLabels, plain_name(label)) == 0, where,
+            " is a total or an average (", label, "), not a sequence. Remove it.");
+    nlohmann::json object;
+    for (size_t i = 0; i < names.size(); ++i)
+      object[names[i]] = i < row.cells.size() ? row.cells[i] : "";
+    lengths.add(is_series ? object.at("0") : object, where);
+  }
+  if (!rows.empty()) require_no_total(lengths, rows.back());
 }
 
-size_t length_column(const CellRow& header, const std::string& wanted) {
-  const auto& names = header.cells;
-  const auto named = [&](std::string_view name) {
-    return std::ranges::find(names, name, plain_name) - names.begin();
-  };
-  std::vector<size_t> found;
-  if (!wanted.empty()) {
-    found = {static_cast<size_t>(named(plain_name(wanted)))};
-  } else {
-    for (const std::string_view name : kLengthNames) found.push_back(named(name));
-    // Beside an unnamed index, as pandas and R write it, any name will do.
-    if (names.size() == 2 && names[0].empty()) found.push_back(1);
-  }
-  std::erase(found, names.size());
-  std::string listed;
-  for (const std::string& name : names) listed += (listed.empty() ? "" : ", ") + name;
-  require(!found.empty(), "line ", header.line, " names the columns ", listed.substr(0, 200),
-          ", and none is ", wanted.empty() ? "length" : wanted, ". Choose one with --column NAME.");
-  require(std::ranges::count(names, plain_name(names[found[0]]), plain_name) == 1, "line ",
-          header.line, " has two columns named ", names[found[0]], ".");
-  return found[0];
-}
-
-void add_column(const CellRow& header, Rows rows, const std::string& wanted, LengthList& lengths) {
-  const size_t column = length_column(header, wanted);
-  for (const auto& [line, cells] : rows) {
-    require(cells.size() <= header.cells.size(), "line ", line, " has ", cells.size(),
-            " cells, but the header has ", header.cells.size(), ".");
-    const std::string label = plain_name(cells[0]);
-    require(&line != &rows.back().line || (label != "total" && label != "sum"), "line ", line,
-            " is a total, not a sequence. Remove it.");
-    add_cell(column < cells.size() ? cells[column] : "", line, lengths);
-  }
-}
-
-/// Every cell is a length, unless the rows could be a table or numbers such as 1,024.
-void add_list(Rows rows, char separator, LengthList& lengths) {
-  const size_t width = rows[0].cells.size();
-  bool table = rows.size() > 1 && width > 1;
-  bool numbered = true;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    table &= rows[i].cells.size() == width;
-    numbered &= number_in(rows[i].cells[0]) == number_in(rows[0].cells[0]) + i;
-  }
-  require(!table || (width > 2 && !numbered), "line ", rows[0].line, " begins a table of ", width,
-          " columns without a header. Add one that names the column of lengths \"length\", or "
-          "write one length on each line.");
-  for (const auto& [line, cells] : rows) {
-    if (rows.size() > 1 && cells.size() == 2 && (separator == ',' || separator == '\n')) {
-      require_ungrouped(cells[0] + (separator == ',' ? ',' : ' ') + cells[1], line);
+void add_list(const Line& first, Rows rows, LengthList& lengths) {
+  const std::vector<std::string>& cells = rows[0].cells;
+  require(std::ranges::any_of(cells, is_value), line_of(rows[0]), " has ",
+          first.text.substr(0, 200), ", and none of that is a length or a column named ",
+          lengths.column().empty() ? "length" : lengths.column(),
+          ". Choose a column with --column NAME, or remove the line.");
+  require(lengths.column().empty(), "there is no header, so no column is named ", lengths.column(),
+          ".");
+  require(rows.size() > 1 || !cells[0].starts_with('['), line_of(rows[0]),
+          " could be lengths or the ids of one row. Leave only the brackets and numbers in the "
+          "file for lengths, or add a header input_ids.");
+  if (rows.size() == 1 && cells.size() > 1) {
+    // 1,512 may be one length, whether it is the whole line or a word of "5, 1,512".
+    const size_t begin = first.text.find_first_not_of(" \t");
+    const size_t end = first.text.find_last_not_of(" \t") + 1;
+    require_ungrouped(first.text.substr(begin, end - begin), line_of(rows[0]));
+    for (const CellRow& words : split_cells(first.text, ' ')) {
+      for (const std::string& word : words.cells) {
+        require_ungrouped(word.substr(0, word.size() - word.ends_with(',')), line_of(rows[0]));
+      }
     }
-    for (const std::string& cell : cells) {
-      require(cell.size() != 3 || cell[0] != '0' || cells.size() == 1, "line ", line, " has ", cell,
-              ". Write lengths without a separator for thousands.");
-      add_cell(cell, line, lengths);
-    }
+    for (const std::string& cell : cells) add_list_item(cell, line_of(rows[0]), lengths);
+    return;
   }
-}
-
-/// Splits each row's one cell at its spaces.
-void split_words(std::span<CellRow> rows) {
-  for (CellRow& row : rows) {
-    if (row.cells[0].find(' ') == std::string::npos) continue;
-    std::vector<std::string> words;
-    for (const CellRow& part : split_cells(row.cells[0], ' ')) {
-      std::ranges::copy_if(part.cells, std::back_inserter(words), std::not_fn(&std::string::empty));
-    }
-    if (!words.empty()) row.cells = std::move(words);
+  for (const CellRow& row : rows) {
+    require(
+        row.cells.size() == 1, line_of(row), " has ", row.cells.size(),
+        " cells, so this may be a table without a header. Add one that names the column of "
+        "lengths \"length\", or write one length on each line, without a separator for thousands.");
+    lengths.add(row.cells[0], line_of(row));
   }
+  require_no_total(lengths, rows.back());
 }
 
 }  // namespace
 
-void add_table(std::string_view table, const std::string& column, LengthList& lengths) {
-  const char separator = separator_of(table);
-  std::vector<CellRow> rows = split_cells(table, separator);
-  const auto json = std::ranges::find_if(rows, [](const CellRow& row) {
-    return row.cells[0].starts_with('{') || row.cells[0].starts_with('[') || is_data(row);
-  });
-  require(json == rows.end() || json->cells[0].find_first_of("[{") != 0,
-          "this looks like JSON with other text above it. Remove that text.");
-  const auto first = rows.begin() + rows_above_data(rows, column);
-  if (first == rows.end()) return;
-  const bool has_header = first != rows.begin();
-  if (separator == '\n') {
-    split_words({first, rows.end()});
-    if (has_header && first->cells.size() > 1 && rows.end() - first > 1)
-      split_words({first - 1, first});
+void add_list_item(const std::string& item, const std::string& where, LengthList& lengths) {
+  require(item.size() != 3 || item[0] != '0', where, " has ", item,
+          ". Write lengths without a separator for thousands.");
+  lengths.add(item, where);
+}
+
+void add_table(std::string_view table, LengthList& lengths) {
+  std::vector<Line> lines = first_lines(table);
+  if (lines.empty()) return;
+  const auto rows_from = [&](const Line& line) {
+    return split_cells(table.substr(line.text.data() - table.data()), line.separator,
+                       line.row.line);
+  };
+  const auto reads = [&](const std::string& name) { return lengths.reads(name); };
+  // The header is the last of these lines that names the column. Those above it are titles.
+  for (auto line = lines.rbegin(); line != lines.rend(); ++line) {
+    // One column's name may have spaces.
+    if (line->separator == ' ' && reads(std::string(line->text))) {
+      line->separator = '\n';
+    } else if (std::ranges::none_of(line->row.cells, reads) &&
+               !(is_series_header(line->row) && lengths.column().empty())) {
+      continue;
+    }
+    const std::vector<CellRow> rows = rows_from(*line);
+    return add_rows(rows.at(0), Rows(rows).subspan(1), lengths);
   }
-  const Rows data(first, rows.end());
-  require(has_header || column.empty(), "there is no header, so no column is named ", column, ".");
-  if (has_header && (first[-1].cells.size() > 1 || !column.empty())) {
-    add_column(first[-1], data, column, lengths);
-  } else {
-    add_list(data, separator, lengths);
-  }
+  add_list(lines.front(), rows_from(lines.front()), lengths);
 }
 
 }  // namespace xray::checkpoint

@@ -29,7 +29,7 @@ std::vector<int64_t> chosen_lengths() {
   }
   if (!given.lengths) return default_lengths().values();
   return checkpoint::about_file("--lengths",
-                                [] { return checkpoint::parse_lengths(*given.lengths); });
+                                [] { return checkpoint::parse_length_list(*given.lengths); });
 }
 
 /// As one word of a shell command.
