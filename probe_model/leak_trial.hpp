@@ -26,6 +26,7 @@ class LeakTrial : public std::enable_shared_from_this<LeakTrial> {
   LeakTrial(const Lengths& lengths, const LeakOptions& options, int64_t fixed_vocab = 0);
 
   int vocab() const { return recorder_.batch().vocab(); }
+  void note(std::string note) { recorder_.note(std::move(note)); }
   /// Calls the step on the batch with gradients on, and reports what leaked.
   LeakReport run(const std::function<void(const Sequences&)>& step);
 

@@ -5,6 +5,7 @@
 #include <torch/torch.h>
 
 #include "probe_model/leak_trial.hpp"
+#include "probe_model/zero_weights.hpp"
 #include "xray/support/require.hpp"
 
 namespace xray {
@@ -101,18 +102,15 @@ void after_operator(const at::RecordFunction& call, at::ObserverContext* use) {
   observer->take_out(*static_cast<Use*>(use), outputs.front().toTensor());
 }
 
-}  // namespace
-
-LeakReport measure_leaks(const OwnModel& model, const std::function<void(const Sequences&)>& step,
-                         const Lengths& lengths, const LeakOptions& options) {
+/// Runs the step once. `note` is added to the report unless it is empty.
+LeakReport observe(const OwnModel& model, const std::function<void(const Sequences&)>& step,
+                   const Lengths& lengths, const LeakOptions& options, const std::string& note) {
   Observer mine{weight_named(model.module, model.embedding, "embedding"),
                 {weight_named(model.module, model.final_hidden, "final hidden state")}};
   require(mine.table.dim() == 2, "measure_leaks: the embedding \"", model.embedding,
           "\" must be a table of [vocabulary, width], but has shape ", mine.table.sizes(), ".");
-  require(!options.dtype && !options.autocast && options.device == torch::kCPU,
-          "measure_leaks: dtype, autocast and device are for the probe. Your own model runs as it "
-          "is, so set them there.");
   mine.trial = std::make_shared<detail::LeakTrial>(lengths, options, mine.table.size(0));
+  if (!note.empty()) mine.trial->note(note);
 
   const at::CallbackHandle handle =
       at::addThreadLocalCallback(at::RecordFunctionCallback(before_operator, after_operator)
@@ -128,6 +126,26 @@ LeakReport measure_leaks(const OwnModel& model, const std::function<void(const S
           model.embedding, "\". Name the token table, and run this model on the calling thread.");
   require(mine.saw_hidden, "measure_leaks: the step computed no final hidden state with \"",
           model.final_hidden, "\". Name the final norm or the head.");
+  return report;
+}
+
+}  // namespace
+
+LeakReport measure_leaks(const OwnModel& model, const std::function<void(const Sequences&)>& step,
+                         const Lengths& lengths, const LeakOptions& options) {
+  require(!options.dtype && !options.autocast && options.device == torch::kCPU,
+          "measure_leaks: dtype, autocast and device are for the probe. Your own model runs as it "
+          "is, so set them there.");
+  detail::ZeroWeights zeros(model.module);
+  LeakReport report = observe(model, step, lengths, options, "");
+  const std::vector<std::string> names = zeros.keep_those_that_train();
+  if (report.max_leak() > 0 || names.empty()) return report;
+
+  const std::string note =
+      detail::text("The step was run again with random values for the zeros in ", names.front(),
+                   names.size() > 1 ? detail::text(" and ", names.size() - 1, " more") : "",
+                   ", which could hide a leak until training moves them.");
+  zeros.while_filled(options.seed, [&] { report = observe(model, step, lengths, options, note); });
   return report;
 }
 

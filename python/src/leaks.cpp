@@ -16,6 +16,7 @@ using namespace nb::literals;
 
 void bind_recorder(nb::module_& module) {
   module.attr("HIDDEN_SCORE") = kHiddenScore;
+  module.attr("FILLING_DEVIATION") = kFillingDeviation;
   module.attr("NOBODY") = kNobody;
   nb::class_<LeakRequest>(module, "LeakRequest")
       .def(nb::init<>())
@@ -30,6 +31,7 @@ void bind_recorder(nb::module_& module) {
       .def_rw("bos_id", &LeakRequest::bos_id)
       .def_rw("eos_id", &LeakRequest::eos_id)
       .def_rw("pad_id", &LeakRequest::pad_id)
+      .def_rw("every_cut", &LeakRequest::every_cut)
       .def_rw("reserved", &LeakRequest::reserved)
       .def_rw("slots", &LeakRequest::slots);
   nb::class_<Marks>(module, "Marks")
@@ -40,6 +42,7 @@ void bind_recorder(nb::module_& module) {
       .def_rw("positions", &Marks::positions)
       .def_rw("cumulative_lengths", &Marks::cumulative_lengths)
       .def_rw("cache", &Marks::cache)
+      .def_rw("detached_cache", &Marks::detached_cache)
       .def_rw("attention", &Marks::attention)
       .def_rw("stateful", &Marks::stateful);
   nb::class_<Arrival>(module, "Arrival").def(nb::init<int, std::vector<double>>());

@@ -41,6 +41,14 @@ TEST(MeasureLeaks, FailsAnAssertionWithTheCause) {
   EXPECT_THAT(measure_leaks(packed_step), HasNoLeak());
 }
 
+TEST(MeasureLeaks, TheDefaultLengthsLeaveNoBlindSpot) {
+  for (const auto step : {packed_step, padded_step}) {
+    const Verdict verdict = check_no_leak(measure_leaks(step));
+    EXPECT_TRUE(verdict.passed());
+    EXPECT_THAT(verdict.blind_spots, ElementsAre());
+  }
+}
+
 TEST(MeasureLeaks, TheMatrixIsThatOfOneLossAtATime) {
   Sequences seen;
   int64_t vocab = 0;
@@ -211,6 +219,103 @@ TEST(OwnModel, ShowsAConvolutionsReachInTheTokenMap) {
     for (int u = 0; u < 12; ++u) {
       EXPECT_EQ(report.token_map()[t][u] > 0, t % 6 != 5 && u <= t && t - u < Mixer::kTaps);
     }
+  }
+}
+
+/// Two layers of attention, and a convolution that starts as the identity on its last tap.
+struct Gpt : torch::nn::Module {
+  struct Setup {
+    std::array<bool, 2> causal{true, true};
+    /// Pads the convolution on both sides, so that its last tap reads the next token.
+    bool centred = false;
+  };
+
+  explicit Gpt(Setup chosen) : setup(chosen) {
+    const torch::NoGradGuard no_grad;
+    taps[setup.centred ? 1 : 2] = 1;
+  }
+
+  void train_on(const Sequences& sequences) {
+    const LaidOut batch = lay_out(sequences);
+    torch::Tensor x = tokens(batch.ids);
+    for (int layer = 0; layer < 2; ++layer) {
+      const torch::Tensor mixed =
+          torch::scaled_dot_product_attention(x, x, x, {}, 0, setup.causal[layer]);
+      x = x + gates[layer] * torch::linear(mixed, out[layer]);
+    }
+    const int64_t ahead = setup.centred ? 1 : 0;
+    x = torch::constant_pad_nd(x, {0, 0, 2 - ahead, ahead}).unfold(1, 3, 1).matmul(taps);
+    torch::cross_entropy_loss(head(x).slice(1, 0, -1).flatten(0, 1),
+                              batch.labels.slice(1, 1).flatten())
+        .backward();
+  }
+
+  LeakReport leaks() {
+    return measure_leaks({*this, "tokens", "head"}, [&](const Sequences& s) { train_on(s); });
+  }
+
+  Setup setup;
+  torch::nn::Embedding tokens = register_module("tokens", torch::nn::Embedding(64, 8));
+  std::array<torch::Tensor, 2> out{register_parameter("out0", torch::randn({8, 8})),
+                                   register_parameter("out1", torch::randn({8, 8}))};
+  torch::Tensor gates = register_parameter("gates", torch::ones(2));
+  torch::Tensor taps = register_parameter("taps", torch::zeros(3));
+  torch::nn::Linear head = register_module("head", torch::nn::Linear(8, 64));
+};
+
+TEST(OwnModel, WeightsThatStartAtZeroHideNoLeak) {
+  torch::manual_seed(0);
+  const std::vector<std::function<void(Gpt&)>> starts{
+      [](Gpt& model) { model.out[0].data().zero_(), model.out[1].data().zero_(); },
+      [](Gpt& model) { model.out[1].data().zero_(); },
+      [](Gpt& model) { model.gates.data()[1] = 0; },
+      [](Gpt& model) { model.gates.data().zero_(), model.out[1].data().zero_(); }};
+  for (const auto& start : starts) {
+    Gpt right({}), wrong({.causal = {true, false}});
+    start(right), start(wrong);
+    EXPECT_NO_LEAK(right.leaks());
+    const LeakReport report = wrong.leaks();
+    EXPECT_EQ(cause_of(report), "non-causal");
+    EXPECT_THAT(check_no_leak(report).message, HasSubstr("random values for the zeros in"));
+  }
+  EXPECT_EQ(cause_of(Gpt({.centred = true}).leaks()), "look-ahead");
+}
+
+TEST(OwnModel, ZerosThatTrainingKeepsAreLeftAlone) {
+  Gpt masked({.centred = true});
+  masked.taps.register_hook(
+      [](const torch::Tensor& gradient) { return gradient * torch::tensor({1, 1, 0}); });
+  EXPECT_NO_LEAK(masked.leaks());
+
+  Gpt frozen({.causal = {false, false}});
+  frozen.gates.requires_grad_(false).zero_();
+  frozen.taps.requires_grad_(false);
+  const LeakReport report = frozen.leaks();
+  EXPECT_EQ(check_no_leak(report).outcome, Outcome::no_reading);
+  EXPECT_EQ(cause_of(report), "no-mixing");
+}
+
+TEST(OwnModel, IsLeftAsOneRunOfTheStepLeavesIt) {
+  const auto trained = [](bool checked, Sequences& seen) {
+    torch::manual_seed(0);
+    Gpt model({});
+    model.out[1].data().zero_();
+    torch::optim::SGD optimizer(model.parameters(), 0.1);
+    const auto step = [&](const Sequences& sequences) {
+      model.train_on(seen = sequences);
+      optimizer.step();
+    };
+    if (checked) {
+      EXPECT_NO_LEAK(measure_leaks({model, "tokens", "head"}, step));
+    } else {
+      step(seen);
+    }
+    return model.parameters();
+  };
+  Sequences seen;
+  const auto checked = trained(true, seen), plain = trained(false, seen);
+  for (size_t i = 0; i < plain.size(); ++i) {
+    EXPECT_TRUE(checked[i].equal(plain[i]) && checked[i].grad().equal(plain[i].grad()));
   }
 }
 

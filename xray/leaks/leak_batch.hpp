@@ -17,6 +17,8 @@ inline constexpr int kSmallLeakBatch = 256;
 inline constexpr int kNobody = -1;
 /// A floating mask hides a key by adding less than this to its score.
 inline constexpr double kHiddenScore = -1000;
+/// Weights that start at zero are replaced by random ones with this standard deviation.
+inline constexpr double kFillingDeviation = 0.1;
 
 /// What to check. The fields without a comment are those of xray::LeakOptions.
 struct LeakRequest {
@@ -37,6 +39,8 @@ struct LeakRequest {
   /// The step closes each sequence with eos_id. It matters only where that is the pad id.
   bool adds_eos = false;
   int64_t pad_id = kPadId;
+  /// Tests every token against its future, however large the batch is.
+  bool every_cut = false;
 };
 
 /// The inputs that mark padding and the starts of documents for a forward pass. A vector is empty
@@ -52,6 +56,8 @@ struct Marks {
   /// The place at which each document starts; this one has a value per document.
   std::vector<int64_t> cumulative_lengths;
   bool cache = false;  ///< Whether a key-value cache was in use.
+  /// Whether that cache already held keys that carry no gradient.
+  bool detached_cache = false;
   /// The kinds of layer that mix tokens. `stateful` is a convolution or a recurrence.
   bool attention = true;
   bool stateful = false;
@@ -77,18 +83,24 @@ class LeakBatch {
   LeakBatch(std::string_view operation, LeakRequest request);
 
   const Sequences& sequences() const { return sequences_; }
+  std::vector<int> lengths() const { return {request_.lengths.begin(), request_.lengths.end()}; }
   int size() const { return static_cast<int>(sequences_.size()); }
   int tokens() const { return token_starts_.back(); }
   int vocab() const { return vocab_; }
   bool maps_tokens() const { return request_.token_map; }
   bool checks_across() const { return !request_.documents_attend; }
   bool is_small() const { return tokens() <= kSmallLeakBatch || maps_tokens(); }
+  bool cuts_everywhere() const { return is_small() || request_.every_cut; }
+  int64_t bos_id() const { return request_.bos_id; }
 
   /// Whether `reader` is meant to see `source` where that comes before it.
   bool may_attend(int reader, int source) const;
 
   /// The sequence that has this id, or kNobody.
   int sequence_of(int64_t id) const;
+
+  /// Whether a sequence's first tracer id stands at this place.
+  bool opens(const Rows& rows, int place) const;
 
   /// Fills in `owner` and `inferred_bos`. A special token is part of a sequence if it was given
   /// so, or if the step put it right before or after. Any other is padding.
@@ -102,8 +114,6 @@ class LeakBatch {
   void assign_groups(std::string_view operation);
   void assign_ids(std::string_view operation);
   bool is_special(const Rows& rows, int place) const;
-  /// Whether a sequence's first tracer id stands at this place.
-  bool opens(const Rows& rows, int place) const;
   /// Gives the sequence at `place` its own special tokens next to it: those after it if `step` is
   /// 1, and those before it if it is -1.
   void claim_given(Rows& rows, int place, int step) const;

@@ -233,6 +233,28 @@ Cause one_sender(int sequence) {
           "train on at least two sequences of two or more tokens."};
 }
 
+Cause no_mixing() {
+  return {"no-mixing", "no gradient passed from any token to another, so no leak could have shown.",
+          "turn on the layers that mix tokens: give frozen weights and gates values other than "
+          "zero, and do not detach keys, values or states."};
+}
+
+Cause too_short() {
+  return {"no-mixing",
+          "no sequence has a loss beyond its first token, so nothing shows that tokens can reach "
+          "each other at all.",
+          "train on a sequence of three or more tokens."};
+}
+
+Cause detached_cache(int sequence) {
+  return {"detached-cache",
+          text("sequence ", sequence,
+               " began with a key-value cache that was already filled and carries no gradient, so "
+               "it may read other sequences unseen."),
+          "start each sequence with an empty cache. If it is meant to read the cache, declare "
+          "that with documents_attend."};
+}
+
 Cause cut_off(int sequence) {
   return {"embedding-cut-off",
           text("the gradient of sequence ", sequence, " did not come back to its own tokens."),

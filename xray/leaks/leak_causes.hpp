@@ -75,6 +75,9 @@ namespace leak_cause {
 // Reasons for no reading that only a leak check has.
 Cause no_signal();
 Cause one_sender(int sequence);
+Cause no_mixing();
+Cause too_short();
+Cause detached_cache(int sequence);
 Cause cut_off(int sequence);
 Cause untraced();
 Cause unsteady();

@@ -40,13 +40,17 @@ void LeakRecorder::backward(int forward, const std::vector<double>& signal, cons
 }
 
 void LeakRecorder::note_layout(const Rows& rows) {
-  if (rows.inferred_bos != kNobody) inferred_bos_.insert(rows.inferred_bos);
+  if (rows.inferred_bos != kNobody && rows.inferred_bos != batch_.bos_id()) {
+    inferred_bos_.insert(rows.inferred_bos);
+  }
+  longest_row_ = std::max(longest_row_, rows.length);
   const Marks& marks = rows.marks;
   for (int row = 0; row < rows.size(); row += rows.length) {
     int first = kNobody;
     for (int place = row; place < row + rows.length; ++place) {
       const int owner = rows.owner[place];
       padded_ |= owner == kNobody;
+      if (marks.detached_cache && batch_.opens(rows, place)) reads_detached_cache_ = owner;
       if (owner == kNobody || (place > row && rows.owner[place - 1] == owner)) continue;
       if (first == kNobody) first = place;
       if (owner == rows.owner[first]) continue;
@@ -74,8 +78,15 @@ std::vector<std::string> LeakRecorder::blind_spots() const {
   if (!silent.empty()) {
     spots.push_back(text("leaks from ", sequences_named(silent), ", which sent no gradient"));
   }
-  if (!packed_) spots.emplace_back("faults of packing, since no row held two sequences");
-  if (!padded_) spots.emplace_back("faults of padding, since no row held any");
+  // A step that had the chance to pack or to pad, and did not, has no such fault to hide.
+  std::vector<int> lengths = batch_.lengths();
+  std::ranges::sort(lengths);
+  if (!packed_ && (lengths.size() == 1 || lengths[0] + lengths[1] > longest_row_)) {
+    spots.emplace_back("faults of packing, since no row had room for two sequences");
+  }
+  if (!padded_ && lengths.front() == lengths.back()) {
+    spots.emplace_back("faults of padding, since all lengths are equal and no row held any");
+  }
   for (const int64_t id : inferred_bos_) {
     spots.push_back(text("one attended pad of id ", id,
                          ", which stood before every sequence of a pass and was taken for a BOS"));
@@ -97,6 +108,13 @@ std::optional<Cause> LeakRecorder::why_no_reading() const {
     const auto sender = std::ranges::find_if(tally_.own, sent) - tally_.own.begin();
     return leak_cause::one_sender(static_cast<int>(sender));
   }
+  if (causes.empty() && batch_.checks_across() && reads_detached_cache_ != kNobody) {
+    return leak_cause::detached_cache(reads_detached_cache_);
+  }
+  if (causes.empty() && !tally_.tokens_mix) {
+    return std::ranges::max(batch_.lengths()) < 3 ? leak_cause::too_short()
+                                                  : leak_cause::no_mixing();
+  }
   if (!replaced_kernel_.empty() && tally_.evidence.depends_on_kernel()) {
     return leak_cause::kernel_replaced(replaced_kernel_, causes.front());
   }
@@ -105,8 +123,7 @@ std::optional<Cause> LeakRecorder::why_no_reading() const {
 
 LeakReport LeakRecorder::finish(const std::map<std::string, std::string>& versions) const {
   const int count = batch_.size();
-  std::vector<int> lengths(count);
-  std::ranges::transform(batch_.sequences(), lengths.begin(), std::ranges::ssize);
+  const std::vector<int> lengths = batch_.lengths();
   const std::optional<Cause> unread = why_no_reading();
   const auto reading = std::make_shared<LeakReading>(unread ? no_leak_reading(lengths, {*unread})
                                                             : LeakReading{lengths});

@@ -1,6 +1,6 @@
 // One leak check. The C++ or Python front end reports each forward pass, and the gradient that
-// each of the user's backward passes brings to a final hidden state. The step runs only once, so
-// it may shuffle, accumulate or update as it likes.
+// each of the user's backward passes brings to a final hidden state. One run of the step is
+// enough, so it may shuffle, accumulate or update as it likes.
 #pragma once
 
 #include <deque>
@@ -41,7 +41,7 @@ class LeakRecorder {
   LeakReport finish(const std::map<std::string, std::string>& versions = {}) const;
 
  private:
-  /// Records whether the rows are packed or padded, and where their position ids do not restart.
+  /// Records how the rows are packed and padded, and where their position ids do not restart.
   void note_layout(const Rows& rows);
   std::optional<Cause> why_no_reading() const;
   std::vector<std::string> blind_spots() const;
@@ -57,6 +57,9 @@ class LeakRecorder {
   std::set<int64_t> inferred_bos_;
   bool packed_ = false;
   bool padded_ = false;
+  int longest_row_ = 0;
+  /// A sequence that began with a detached cache, or kNobody.
+  int reads_detached_cache_ = kNobody;
 };
 
 }  // namespace xray::detail

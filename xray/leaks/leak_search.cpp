@@ -89,10 +89,12 @@ class Search {
     const auto rounds =
         make_rounds(pieces, [](const Piece& piece) { return piece.reaches_others; });
     const int budget = std::max(kFewestCuts, kPassBudget - screenings_);
-    const int cuts =
-        batch_.is_small() ? rows_.size() : std::max(2, budget / static_cast<int>(rounds.size()));
+    const int cuts = batch_.cuts_everywhere()
+                         ? rows_.size()
+                         : std::max(2, budget / static_cast<int>(rounds.size()));
     for (const Round& round : rounds) cut(round, cuts);
     if (batch_.maps_tokens()) map_tokens();
+    if (!tally_.tokens_mix) send_last_tokens(pieces);
   }
 
  private:
@@ -120,6 +122,7 @@ class Search {
         const double norm = arrival.norms[place];
         if (!std::isfinite(norm)) throw NoReading{reading_cause::not_finite()};
         if (norm > 0) hits.push_back({arrival.forward, place, rows.owner[place], norm * norm});
+        tally_.tokens_mix |= norm > 0 && (arrival.forward != forward_ || gate[place] == 0);
       }
     }
     return hits;
@@ -275,7 +278,14 @@ class Search {
 
     for (size_t k = 0; k < passes; ++k) {
       const auto is_cut = [&](int piece) { return piece != kNobody && k < cuts[piece].size(); };
-      const auto open = [&](int at) { return is_cut(piece_at[at]) && at <= cuts[piece_at[at]][k]; };
+      const auto up_to_cut = [&](int at) {
+        return is_cut(piece_at[at]) && at <= cuts[piece_at[at]][k];
+      };
+      // Pass 0 has tested the first token. Later passes leave its signal out, so that gradient
+      // which arrives there shows that tokens mix.
+      const auto open = [&](int at) {
+        return up_to_cut(at) && (k == 0 || at != cuts[piece_at[at]].front());
+      };
       struct Sides {
         double before = 0, after = 0;
         int last = 0;
@@ -284,7 +294,7 @@ class Search {
       for (const Hit& hit : send(open)) {
         if (hit.forward != forward_ || !is_cut(piece_at[hit.place])) continue;
         Sides& side = sides[piece_at[hit.place]];
-        (open(hit.place) ? side.before : side.after) += hit.square;
+        (up_to_cut(hit.place) ? side.before : side.after) += hit.square;
         side.last = std::max(side.last, hit.place);
       }
       for (size_t piece = 0; piece < round.size(); ++piece) {
@@ -302,6 +312,17 @@ class Search {
         tally_.evidence.note_future(sequence, tracers_up_to(last), tracers_up_to(rows_.size()));
       }
     }
+  }
+
+  /// Sends only the last signal of each piece, to see whether it reaches any other token.
+  void send_last_tokens(const std::vector<Piece>& pieces) {
+    std::vector<bool> is_last(rows_.size());
+    for (const Piece& piece : pieces) {
+      const auto last = std::find_if(piece.places.rbegin(), piece.places.rend(),
+                                     [&](int place) { return sends(place); });
+      if (last != piece.places.rend()) is_last[*last] = true;
+    }
+    send([&](int place) { return is_last[place]; });
   }
 
   /// Fills the token map. Each pass sends the signal of one token in each lane.

@@ -43,6 +43,8 @@ struct LeakTally {
   /// How many gated passes went through each forward pass.
   std::map<int, int> passes;
   bool cut_everywhere = true;
+  /// Whether any gradient went from one token to another. If none does, no leak can show.
+  bool tokens_mix = false;
   LeakEvidence evidence;
 };
 

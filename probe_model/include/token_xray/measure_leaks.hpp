@@ -33,7 +33,7 @@ struct LeakOptions {
   std::optional<torch::Dtype> dtype{};
   std::optional<torch::Dtype> autocast{};
   torch::Device device = torch::kCPU;
-  /// Chooses the probe's weights.
+  /// Chooses the probe's weights, and the values for your own model's zeros.
   uint64_t seed = 0;
 };
 
@@ -44,7 +44,7 @@ LeakReport measure_leaks(const Step& step, const Lengths& lengths = default_leng
                          const LeakOptions& options = {});
 
 /// A model of your own, as it is. Each name is that of a submodule or of its weight, as in
-/// named_parameters(). A small instance is enough, with weights that are not zero.
+/// named_parameters(). A small instance is enough.
 struct OwnModel {
   const torch::nn::Module& module;
   /// The token embedding.
@@ -53,7 +53,9 @@ struct OwnModel {
   std::string final_hidden;
 };
 
-/// Checks a step that runs your own model. It must run it on the calling thread.
+/// Checks a step that runs your own model. It must run it on the calling thread. If no leak
+/// shows and trainable weights start at zero, the step is run again with random values in them, and
+/// the parameters and gradients are then put back as the first run left them.
 LeakReport measure_leaks(const OwnModel& model, const std::function<void(const Sequences&)>& step,
                          const Lengths& lengths = default_lengths(),
                          const LeakOptions& options = {});

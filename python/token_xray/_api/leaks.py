@@ -80,7 +80,7 @@ def _of_step(
         if isinstance(original := base_model(options.config), transformers.PreTrainedModel):
             copy_patches(original, probe.model, changes)
     trial = LeakTrial(recorder, probe)
-    return trial.run(lambda: step(probe.model, recorder.sequences), changes.unchecked)
+    return trial.run(lambda: step(probe.model, recorder.sequences), changes.could_leak)
 
 
 def _recorder(
@@ -122,19 +122,24 @@ def _of_trainer(
         )
     options = replay_options(_OPERATION, trainer, given)
     changes, lengths_given = Changes(), lengths is not None and not isinstance(lengths, str)
+    request.every_cut = lengths is None
     with undisturbed():
-        traced = RowTemplates(_OPERATION, trainer, changes).traced(
+        templates = RowTemplates(_OPERATION, trainer, changes)
+        traced = templates.traced(
             lengths, options, lambda layout: _recorder(layout, request, lengths_given)
         )
         probe = _probe(traced.batch, options)
-        joined = "documents that the dataset joined without seq_lengths or position_ids"
+        if templates.may_join_documents() and not request.documents_attend:
+            changes.could_leak.append(
+                "documents that the dataset joined without seq_lengths or position_ids"
+            )
         with (
             rebuilt(_OPERATION, trainer, probe.model, traced.rows, changes) as copy,
             traced.special if traced.special.moved else nullcontext(),
         ):
             return LeakTrial(traced.batch, probe).run(
                 lambda: train_one_update(_OPERATION, copy, batch_checker(traced)),
-                [*changes.unchecked, joined],
+                changes.could_leak,
             )
 
 

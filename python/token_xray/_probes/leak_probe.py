@@ -46,12 +46,38 @@ def _open_every_path(model: torch.nn.Module) -> None:
         if name.endswith("A_log"):
             parameter.fill_(_SLOW_DECAY)
         elif parameter.is_floating_point() and not parameter.any():
-            parameter.normal_(std=0.1)
+            parameter.normal_(std=_core.FILLING_DEVIATION)
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
         rates = [n for n, value in vars(module).items() if "drop" in n and type(value) is float]
         vars(module).update(dict.fromkeys(rates, 0.0))
+
+
+def _fill_zeros_that_train(model: torch.nn.Module) -> None:
+    """A weight can be zero in part, as in a convolution that starts as the identity.
+
+    Zeros that get no gradient stay, since the model holds them at zero on purpose.
+    """
+    tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    weights = [p for p in model.parameters() if p.requires_grad and id(p) not in tables]
+    if not (weights := [weight for weight in weights if not weight.all()]):
+        return
+    logits = model(input_ids=torch.arange(3, 7)[None], use_cache=False)[0]
+    gradients = torch.autograd.grad(logits, weights, torch.randn_like(logits), allow_unused=True)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        if gradient is not None:
+            trains = (weight == 0) & (gradient != 0)
+            weight.data += trains * torch.randn_like(weight) * _core.FILLING_DEVIATION
+
+
+def fill_zeroed_weights(model: torch.nn.Module) -> None:
+    """Gives random values to trainable weights that a step has zeroed or added, such as a gate."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        if weight.requires_grad and type(weight) is torch.nn.Parameter and not weight.any():
+            filling = torch.randn(weight.shape, generator=generator) * _core.FILLING_DEVIATION
+            weight.data.copy_(filling)
 
 
 def live_model(operation: str, source: Any, vocab: int, seed: int) -> Any:
@@ -61,6 +87,7 @@ def live_model(operation: str, source: Any, vocab: int, seed: int) -> Any:
         model = shrunk_model(operation, source, vocab)
         with torch.no_grad():
             _open_every_path(model)
+        _fill_zeros_that_train(model)
     return model
 
 

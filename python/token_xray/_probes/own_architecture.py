@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from token_xray import _core
 from token_xray._probes.llama import Probe, planted_values
-from token_xray._probes.shrink import backbone_among, modules_that_run, shrunk_model
+from token_xray._probes.shrink import backbone_among, has_router, modules_that_run, shrunk_model
 
 
 class _PlantedLayers(torch.nn.Module):  # type: ignore[misc]
@@ -83,6 +83,28 @@ def _calibrate(probe: Probe, planted: _core.ProbeWeights) -> bool:
     return True
 
 
+def _adds_loss_below_head(model: Any, backbone: Any) -> bool:
+    """Whether the model's loss sends gradient to its layers other than through the logits.
+
+    The logits send none, because the hidden state is replaced.
+    """
+    ids = torch.arange(3, 7, device=model.device)[None]
+    layers = [parameter for parameter in backbone.parameters() if not parameter.requires_grad]
+    layers = [p for p in layers if p is not backbone.xray_carriers.carrier_norm.weight]
+    try:
+        for parameter in layers:
+            parameter.requires_grad_(True)
+        loss = model(input_ids=ids, labels=ids, use_cache=False, return_dict=True).loss
+        gradients = torch.autograd.grad(loss, layers, allow_unused=True)
+    except Exception:
+        # The model has no loss of its own, or needs other inputs for it.
+        return False
+    finally:
+        for parameter in layers:
+            parameter.requires_grad_(False)
+    return any(gradient is not None and gradient.nan_to_num().any() for gradient in gradients)
+
+
 def own_probe(
     operation: str,
     source: Any,
@@ -116,5 +138,8 @@ def own_probe(
         raise refusal("it mixes the hidden state's columns between its backbone and its logits")
     model.to(device, dtype)
     probe.notes = [f"The probe is a shrunk {name}."]
-    probe.blind_spots = ["a loss that enters below the head, such as a router's auxiliary loss"]
+    if has_router(model):
+        probe.blind_spots.append("the router's auxiliary loss, which enters below the head")
+    elif _adds_loss_below_head(model, backbone):
+        probe.blind_spots.append(f"the loss that {name} adds below its head")
     return probe

@@ -28,6 +28,7 @@ _WIDTH = re.compile(
     r"|(embed|proj|block|block_ff|conv)_dim$|lru_width"
 )
 _EXPERTS = re.compile(r"(moe_)?(n|num)_(routed_|local_)?experts")
+_ROUTED = re.compile(r"router|experts|moe")
 _MAX_EXPERTS = 16
 _SPECIAL_IDS = {"pad": _core.PAD_ID, "bos": _core.BOS_ID, "eos": _core.EOS_ID}
 
@@ -79,6 +80,13 @@ def _cut_layers(config: Any) -> None:
     # In BART's family, num_hidden_layers counts the encoder's, but also sizes the decoder's cache.
     if _is_count(vars(config).get("decoder_layers")):
         config.decoder_layers = min(config.decoder_layers, kept)
+
+
+def has_router(model: torch.nn.Module) -> bool:
+    """Also reads the config, since the few layers that a shrunk model keeps may all be dense."""
+    settings = vars(model.config.get_text_config()).items()
+    experts = any(_EXPERTS.fullmatch(name) and _is_count(n) and n > 1 for name, n in settings)
+    return experts or any(_ROUTED.search(name) for name, _ in model.named_parameters())
 
 
 def _with_few_experts(config: Any) -> Any:

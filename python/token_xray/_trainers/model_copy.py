@@ -99,5 +99,7 @@ def _list_parts_left_out(original: Any, model: Any, changes: Changes) -> None:
     if altered:
         where = ", ".join(altered[:3]) + (f" and {len(altered) - 3} more" if altered[3:] else "")
         changes.add(
-            f"Left out the hooks or replaced code on {where}", "hooks and patches inside the model"
+            f"Left out the hooks or replaced code on {where}",
+            "hooks and patches inside the model",
+            could_leak=True,
         )

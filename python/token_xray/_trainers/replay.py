@@ -143,7 +143,11 @@ def _list_parts_left_out(trainer: Any, changes: Changes) -> None:
         if not type(callback).__module__.startswith("transformers.")
     ]
     if names:
-        changes.add(f"Left out the callbacks {', '.join(names)}", "whatever those callbacks do")
+        changes.add(
+            f"Left out the callbacks {', '.join(names)}",
+            "whatever those callbacks do",
+            could_leak=True,
+        )
     if trainer.optimizer is not None or getattr(trainer, "optimizer_cls_and_kwargs", None):
         changes.add("Made a new optimizer from the arguments", "the optimizer that you passed")
 
@@ -236,7 +240,9 @@ def rebuilt(
             if same_class:
                 copy_patches(original, model, changes)
             else:
-                changes.add(f"Replaced {type(original).__name__}", "that model's own code")
+                changes.add(
+                    f"Replaced {type(original).__name__}", "that model's own code", could_leak=True
+                )
         except Exception as error:
             raise _explaining(operation, trainer, "rebuilt", error) from error
         _list_parts_left_out(trainer, changes)

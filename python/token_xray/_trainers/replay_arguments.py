@@ -9,6 +9,8 @@ from transformers.trainer_utils import IntervalStrategy
 from transformers.training_args import OptimizerNames
 
 _PLAIN_OPTIMIZERS = {"adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd"}
+# The arguments that change how tokens are mixed.
+_COULD_LEAK = {"torch_compile", "parallelism_config", "use_cpu"}
 
 
 @dataclass
@@ -17,11 +19,14 @@ class Changes:
 
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    # The part of `unchecked` that could also hide a leak.
+    could_leak: list[str] = field(default_factory=list)
 
-    def add(self, change: str, unchecked: str | None = None) -> None:
+    def add(self, change: str, unchecked: str | None = None, could_leak: bool = False) -> None:
         ending = f"Unchecked: {unchecked}." if unchecked else "No weight depends on this."
         self.notes.append(f"{change}. {ending}")
         self.unchecked += [unchecked] if unchecked else []
+        self.could_leak += [unchecked] if unchecked and could_leak else []
 
 
 def _plain(value: Any) -> Any:
@@ -94,7 +99,7 @@ def replay_arguments(args: Any, folder: str, changes: Changes) -> Any:
             for n, v in changed.items()
         ]
         if changed:
-            changes.add("Changed " + ", ".join(listed), unchecked)
+            changes.add("Changed " + ", ".join(listed), unchecked, bool(_COULD_LEAK & set(changed)))
         values.update(changed)
 
     # Reset what TrainingArguments derived from the old values, in itself and in the environment.

@@ -76,6 +76,10 @@ def _has_prompts(rows: list[Row]) -> bool:
     return any(not t.scored for row in rows for document in row.documents for t in document[1:])
 
 
+def _longest(rows: list[Row]) -> int:
+    return max(len(row.tokens()) for row in rows)
+
+
 class RowTemplates:
     """A trainer's first rows, which show the form of its data and which tokens are targets."""
 
@@ -125,6 +129,12 @@ class RowTemplates:
         raise ValueError(
             f"{self._operation}: the collator cannot take rows of tracer ids ({reason}). {advice}"
         ) from error
+
+    def may_join_documents(self) -> bool:
+        """Whether the rows look like joined documents: an EOS inside one, or equal lengths."""
+        documents = [document for row in self._templates for document in row.documents]
+        blocks = len({len(document) for document in documents}) == 1
+        return blocks or any(t.id == self._eos for document in documents for t in document[1:-1])
 
     def _take_collators_prompts(self) -> bool:
         """If the collator masks prompts that the rows do not mark, takes its labels as intended."""
@@ -181,7 +191,14 @@ class RowTemplates:
                 self._keep_response_templates()
             if lengths is None:
                 change = "Gave the dataset's first rows tracer ids and short, uneven lengths"
-                yield resize_rows.uneven(templates, self._count), change, "very long rows"
+                rows = resize_rows.uneven(templates, self._count)
+                longest = _longest(templates)
+                shorter = _longest(rows) < longest
+                yield (
+                    rows,
+                    change,
+                    f"rows of {longest} tokens, as in the dataset" if shorter else None,
+                )
             yield templates, "Gave the dataset's first rows tracer ids", None
 
     def _keep_response_templates(self) -> None:

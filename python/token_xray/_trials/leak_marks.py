@@ -41,6 +41,16 @@ def _document_starts(inputs: dict[str, Any], shape: torch.Size) -> list[int]:
     return [i for i, number in enumerate(numbers) if i == 0 or number != numbers[i - 1]]
 
 
+def has_detached_cache(inputs: dict[str, Any]) -> bool:
+    """Call it before the forward pass, which adds to the cache."""
+    # The name of this argument differs between releases of transformers.
+    cache = next((one for one in inputs.values() if isinstance(one, transformers.Cache)), None)
+    # Older releases of transformers keep the keys in one list.
+    layers = getattr(cache, "layers", None) or ()
+    keys = [getattr(layer, "keys", None) for layer in layers] or getattr(cache, "key_cache", [])
+    return any(isinstance(k, torch.Tensor) and not k.requires_grad and k.any() for k in keys)
+
+
 def marks_of(inputs: dict[str, Any], output: Any, shape: torch.Size) -> _core.Marks:
     """Reads the inputs and the output of a forward pass whose ids have this shape."""
     marks = _core.Marks()

@@ -14,11 +14,11 @@ import torch
 import transformers
 
 from token_xray import _core
-from token_xray._probes.leak_probe import LeakProbe
+from token_xray._probes.leak_probe import LeakProbe, fill_zeroed_weights
 from token_xray._results.leak_report import LeakReport
 from token_xray._support import troubles as _troubles
 from token_xray._support.process_state import undisturbed
-from token_xray._trials.leak_marks import KERNEL_INPUTS, marks_of, named_inputs
+from token_xray._trials.leak_marks import KERNEL_INPUTS, has_detached_cache, marks_of, named_inputs
 
 
 @dataclass
@@ -37,7 +37,7 @@ class _Call(threading.local):
 
     def __init__(self) -> None:
         self.inputs: dict[str, Any] = {}
-        self.awaits_hidden = False
+        self.awaits_hidden = self.detached_cache = False
 
 
 def _norms(gradient: torch.Tensor) -> list[float]:
@@ -93,6 +93,7 @@ class LeakTrial:
             add(probe.embedding.register_forward_hook(self._on_embedded, with_kwargs=True))
             add(probe.model.get_output_embeddings().register_forward_pre_hook(self._on_head))
             if probe.backbone is not None:
+                add(probe.backbone.register_forward_pre_hook(self._see_cache, with_kwargs=True))
                 add(probe.backbone.register_forward_hook(self._on_backbone, with_kwargs=True))
             body()
         if probe.stateful and self._gave_kernel_inputs:
@@ -105,6 +106,10 @@ class LeakTrial:
 
     def _enter(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._call.inputs = named_inputs(model, args, kwargs)
+        self._see_cache(model, args, kwargs)
+
+    def _see_cache(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._call.detached_cache = has_detached_cache(named_inputs(module, args, kwargs))
 
     def _leave(self, *_: Any) -> None:
         self._call.inputs = {}
@@ -125,6 +130,8 @@ class LeakTrial:
         passed_on = embedded.clone()
         with self._lock:
             if not self._searching:
+                if not self._lookups:
+                    fill_zeroed_weights(self._probe.model)
                 forward = self._recorder.embedded(ids.flatten().tolist(), ids.shape[-1])
                 self._lookups.append(_Lookup(forward, ids.shape, embedded, passed_on.grad_fn))
                 self._call.awaits_hidden = True
@@ -150,6 +157,7 @@ class LeakTrial:
             if own is not None:
                 marks = marks_of(inputs, output, own.shape)
                 marks.seen &= bool(inputs)
+                marks.detached_cache = self._call.detached_cache
                 marks.attention, marks.stateful = self._probe.attention, self._probe.stateful
                 self._recorder.mark(own.forward, marks)
                 self._gave_kernel_inputs |= any(name in inputs for name in KERNEL_INPUTS)

@@ -205,14 +205,70 @@ def full_size(model_class):
 
 def test_the_token_map_shows_how_far_a_convolution_reaches():
     def step(model, sequences):
-        for parameter in model.model.layers[0].self_attn.parameters():
-            parameter.data.zero_()
+        model.model.layers[0].self_attn.o_proj.requires_grad_(False).weight.zero_()
         packed_step(model, sequences)
 
     found = leaks(step, [6, 6], full_size(Convolves), token_map=True)
     assert (cause_of(found), found.reach) == ("convolution-crosses-documents", 2)
     for t, row in enumerate(found.token_map):
         assert [size > 0 for size in row] == [t % 6 != 5 and 0 <= t - u < 3 for u in range(12)]
+
+
+def causal_or_not(model, sequences, causal):
+    for ids in map(torch.tensor, sequences):
+        mask = torch.ones(1, 1, len(ids), len(ids), dtype=torch.bool)
+        model(ids[None], mask.tril() if causal else mask, labels=ids[None]).loss.backward()
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("trainable", [True, False])
+def test_attention_that_the_step_sets_to_zero_never_passes_unchecked(causal, trainable):
+    def step(model, sequences):
+        for layer in model.model.layers:
+            torch.nn.init.zeros_(layer.self_attn.o_proj.requires_grad_(trainable).weight)
+        causal_or_not(model, sequences, causal)
+
+    assert cause_of(leaks(step)) == (("" if causal else "non-causal") if trainable else "no-mixing")
+
+
+class StartsAsIdentity(transformers.LlamaForCausalLM):
+    """Adds a centred convolution whose outer taps start at zero."""
+
+    holds_the_last_tap = False
+
+    def __init__(self, config):
+        super().__init__(config)
+        taps = self.taps = torch.nn.Parameter(torch.tensor([0.0, 1.0, 0.0]))
+        if self.holds_the_last_tap:
+            taps.register_hook(lambda gradient: gradient * torch.tensor([1, 1, 0]))
+        self.model.norm.register_forward_pre_hook(
+            lambda _, args: torch.nn.functional.pad(args[0], (0, 0, 1, 1)).unfold(1, 3, 1) @ taps
+        )
+
+
+class HoldsTheLastTap(StartsAsIdentity):
+    holds_the_last_tap = True
+
+
+def test_zeros_inside_a_weight_are_filled_if_training_would_move_them():
+    step = partial(causal_or_not, causal=True)
+    assert cause_of(leaks(step, config=full_size(StartsAsIdentity))) == "look-ahead"
+    leaks(step, config=full_size(HoldsTheLastTap)).assert_no_leak()
+
+
+@pytest.mark.parametrize("fresh", [True, False])
+def test_a_detached_cache_may_serve_only_its_own_sequence(fresh):
+    def step(model, sequences):
+        cache = transformers.DynamicCache()
+        for ids in map(torch.tensor, sequences):
+            cache = transformers.DynamicCache() if fresh else cache
+            for chunk in ids[None].split(4, dim=1):
+                model(chunk, past_key_values=cache, labels=chunk).loss.backward()
+                for layer in cache.layers:
+                    layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
+
+    assert cause_of(leaks(step, [8, 7, 4])) == ("" if fresh else "detached-cache")
+    leaks(step, [8, 7, 4], documents_attend=True).assert_no_leak()
 
 
 def test_a_routers_loss_reaches_every_sequence_but_is_no_leak():

@@ -32,7 +32,8 @@ def test_own_architecture_tells_right_from_wrong(name, collate, mean_of_means):
         model(**collate(sequences)).loss.backward()
 
     report = xray(step, config=config)
-    report.assert_token_mean()
+    routed = [spot for spot in report.assert_token_mean().blind_spots if "below" in spot]
+    assert len(routed) == (name in ("mixtral", "512 experts"))
     assert report.normalized[3] == pytest.approx([1] * 19, rel=1e-5)
     assert xray(mean_of_means, config=config).check_token_mean().causes[0].id == "microbatch-mean"
     assert config.to_dict() == before
@@ -48,6 +49,21 @@ def test_a_fault_in_the_models_own_forward_is_found(token_mean):
     with torch.device("meta"):
         model = ShiftsTwice(transformers.LlamaConfig(num_hidden_layers=1))
     assert xray(token_mean, config=model).check_token_mean().causes[0].id == "double-shift"
+
+
+class PenalizesItsLayer(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        if output.loss is not None:
+            output.loss = output.loss + self.model.layers[0].mlp.up_proj.weight.square().sum()
+        return output
+
+
+def test_a_loss_that_a_dense_model_adds_below_its_head_is_a_blind_spot(token_mean):
+    with torch.device("meta"):
+        model = PenalizesItsLayer(transformers.LlamaConfig(num_hidden_layers=1))
+    spots = xray(token_mean, config=model).assert_token_mean().blind_spots
+    assert "the loss that PenalizesItsLayer adds below its head" in spots
 
 
 def test_a_loss_from_embeddings_and_hidden_states_is_read(collate):

@@ -47,6 +47,18 @@ def test_my_trainer(trainer):
     leaks(trainer).assert_no_leak()
 
 
+def test_only_blind_spots_that_could_hide_a_leak_are_listed(make_trainer):
+    trainer = make_trainer(size=64, auto_find_batch_size=True)
+    found = leaks(trainer)
+    assert sum(found.lengths) > 256
+    assert found.assert_no_leak().blind_spots == []
+    trainer.train_dataset[0]["input_ids"][2] = EOS
+    trainer.model.lm_head.register_forward_hook(lambda *_: None)
+    joined, hooks = leaks(trainer, LENGTHS).assert_no_leak().blind_spots
+    assert "the dataset joined" in joined
+    assert "hooks" in hooks
+
+
 def test_a_trainer_is_replayed_with_its_settings_and_left_alone(make_trainer, tmp_path):
     trainer = make_trainer(use_cache=True)
     found = leaks(trainer, LENGTHS)

@@ -200,6 +200,49 @@ TEST(LeakSearch, NamesWhatItCouldNotRead) {
   EXPECT_EQ(read({1, 1, 1}), "untraced-tokens");
 }
 
+TEST(LeakSearch, AModelThatMixesNoTokensGivesNoReading) {
+  const Link own_token = [](int from, int into) { return from == into; };
+  for (const int length : {2, 3, 200}) {
+    LinkedRun off({equal(3, length)}), on({equal(3, length)});
+    const LeakReport report = off.run(off.joined(), 3 * length, own_token);
+    EXPECT_EQ(check_no_leak(report).outcome, Outcome::no_reading);
+    EXPECT_EQ(main_cause(report), "no-mixing");
+    // The shortest reach that there is, one token back, is enough.
+    const Link one_back = [&](int from, int into) {
+      return from - into <= 1 ? blocks_of(length)(from, into) : 0;
+    };
+    EXPECT_EQ(on.run(on.joined(), 3 * length, one_back).max_leak(), 0);
+  }
+  LinkedRun first_tokens({equal(2, 2)});
+  EXPECT_THAT(
+      check_no_leak(first_tokens.run(first_tokens.joined(), 2, causal, {}, {1, 0, 1, 0})).message,
+      HasSubstr("three or more tokens"));
+}
+
+TEST(LeakSearch, EveryCutFindsALookAheadAtAnyOneTokenOfALargeBatch) {
+  for (const int token : {0, 1, 22, 42}) {
+    LinkedRun model({.lengths = equal(6, 45), .every_cut = true});
+    const LeakReport report = model.run(model.joined(), 45, [&](int from, int into) {
+      return causal(from, into) + (from == token && into == token + 1);
+    });
+    EXPECT_EQ(main_cause(report), "look-ahead");
+  }
+}
+
+TEST(LeakSearch, ListsOnlyTheBlindSpotsThatTheLengthsLeave) {
+  // Tracer ids start at 8.
+  const auto spots = [](const std::vector<int64_t>& lengths, const std::vector<int64_t>& ids,
+                        int row) {
+    return check_no_leak(LinkedRun({lengths}).run(ids, row, causal)).blind_spots;
+  };
+  EXPECT_THAT(spots({3, 3}, {8, 9, 10, 11, 12, 13}, 3),
+              ElementsAre(HasSubstr("of packing"), HasSubstr("of padding")));
+  EXPECT_THAT(spots({2, 4}, {8, 9, 0, 0, 10, 11, 12, 13}, 4), ElementsAre(HasSubstr("of packing")));
+  EXPECT_THAT(spots({1, 1, 2}, {1, 8, 0, 1, 9, 0, 1, 10, 11}, 3), ElementsAre());
+  EXPECT_THAT(spots({1, 1, 2}, {5, 8, 0, 5, 9, 0, 5, 10, 11}, 3),
+              ElementsAre(HasSubstr("pad of id 5")));
+}
+
 TEST(LeakSearch, ASequenceWithoutALossIsABlindSpotButCanBeReached) {
   LinkedRun apart({equal(3, 2)});
   const Verdict verdict =
