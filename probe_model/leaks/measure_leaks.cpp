@@ -2,7 +2,7 @@
 #include <torch/torch.h>
 
 #include "probe_model/attention_rule.hpp"
-#include "probe_model/leak_trial.hpp"
+#include "probe_model/leaks/leak_trial.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/trial.hpp"
 #include "xray/support/require.hpp"

@@ -1,4 +1,4 @@
-#include "probe_model/zero_weights.hpp"
+#include "probe_model/leaks/zero_weights.hpp"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/util/ScopeExit.h>

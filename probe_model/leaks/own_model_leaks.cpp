@@ -4,8 +4,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/torch.h>
 
-#include "probe_model/leak_trial.hpp"
-#include "probe_model/zero_weights.hpp"
+#include "probe_model/leaks/leak_trial.hpp"
+#include "probe_model/leaks/zero_weights.hpp"
 #include "xray/support/require.hpp"
 
 namespace xray {

@@ -1,4 +1,4 @@
-#include "probe_model/leak_trial.hpp"
+#include "probe_model/leaks/leak_trial.hpp"
 
 #include <c10/util/ScopeExit.h>
 #include <torch/torch.h>
