@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "intended/library_release.hpp"
 #include "intended/rows.hpp"
 
 namespace xray::detail {
@@ -24,12 +25,12 @@ Score score(const Preference& objective, double v) {
        {"forward_kl", {Family::power, -1}},
        {"js_divergence", {Family::jensen_shannon, 0}},
        {"alpha_divergence", {Family::power, objective.f_alpha_divergence_coef - 1}}});
-  // TRL 1.20 shifts F so that F(0) = 0, which matters once it is divided by a length.
-  const bool shifted = objective.version != intended::TrlVersion::v1_9;
+  if (family == Family::power && std::abs(power) < 1e-6) return {v, 1};
+  // TRL 1.10 shifts F so that F(0) = 0, which matters once it is divided by a length.
+  const bool shifted = !Release::of_trl(objective.version).before("1.10.0");
   if (family == Family::jensen_shannon) {
     return {log_sigmoid(v) + (shifted ? std::log(2) : 0), sigmoid(-v)};
   }
-  if (std::abs(power) < 1e-6) return {v, 1};
   return {(std::expm1(power * v) + (shifted ? 0 : 1)) / power, std::exp(power * v)};
 }
 
@@ -201,8 +202,13 @@ void require_objective(const Preference& objective) {
   for (const double weight : objective.loss_weights) {
     require_finite("preference", "a loss weight", weight);
   }
-  require_positive("preference", "beta", objective.beta);
-  require_positive("preference", "discopop_tau", objective.discopop_tau);
+  Release::of_trl(objective.version);
+  require_off("preference", "use_weighting", objective.use_weighting,
+              "WPO's weighting of the pairs");
+  require_finite("preference", "beta", objective.beta);
+  if (has_loss(objective, "discopop")) {
+    require_positive("preference", "discopop_tau", objective.discopop_tau);
+  }
   require_finite("preference", "ld_alpha", objective.ld_alpha);
   require_finite("preference", "simpo_gamma", objective.simpo_gamma);
   require_finite("preference", "f_alpha_divergence_coef", objective.f_alpha_divergence_coef);
@@ -211,9 +217,13 @@ void require_objective(const Preference& objective) {
   const double smoothing = objective.label_smoothing;
   for (const std::string& type : types) {
     pair_loss(type);
-    const double limit = is_among(type, {"robust", "udpo"}) ? 0.5 : 1;
+    const double limit = type == "udpo" ? 0.5 : 1;
     require(smoothing >= 0 && smoothing < limit, "preference: label_smoothing for ", type,
             " must be at least 0 and below ", limit, ", but is ", smoothing, ".");
+    require(type != "robust" || smoothing != 0.5,
+            "preference: robust divides by 1 - 2 · label_smoothing. Set it below 0.5.");
+    require(objective.beta != 0 || !is_among(type, {"ipo", "sppo_hard"}), "preference: ", type,
+            " divides by beta, which is 0.");
     require(type != "exo_pair" || smoothing > 0,
             "preference: exo_pair takes the logarithm of label_smoothing. Set it above 0.");
     require(objective.f_divergence_type == "reverse_kl" ||

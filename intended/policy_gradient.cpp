@@ -126,11 +126,15 @@ std::vector<std::vector<int>> parts_of(Normaliser::Scope scope, const Split& spl
 
 /// 1 / D_i, added up over every time that the split trains row i.
 std::vector<double> shares(const Normaliser& normaliser, const std::vector<int>& lengths,
-                           size_t generation, const Split& split) {
+                           const Rollouts& rollouts, const Split& split) {
   using Count = Normaliser::Count;
   using Scope = Normaliser::Scope;
+  const size_t generation = generation_size(rollouts);
   std::vector<double> generated(lengths.size() / generation);
-  for (size_t i = 0; i < lengths.size(); ++i) generated[i / generation] += lengths[i];
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    generated[i / generation] +=
+        normaliser.counts_truncated ? rollouts.log_probs[i].size() : lengths[i];
+  }
 
   const auto parts = parts_of(normaliser.scope, split);
   std::vector<double> share(lengths.size());
@@ -161,12 +165,10 @@ void require_objective(const PolicyGradient& objective) {
   const Surrogate& surrogate = objective.surrogate;
   const std::string& name = objective.name;
   if (surrogate.kind == Surrogate::Kind::clipped) {
-    require(surrogate.low <= 1 && surrogate.high >= 1, name,
-            ": the clip range must hold 1, but runs from ", surrogate.low, " to ", surrogate.high,
-            ". An epsilon cannot be negative.");
-    require(surrogate.delta > surrogate.high || surrogate.delta == INFINITY, name,
-            ": delta must be above the clip range, which ends at ", surrogate.high, ", but is ",
-            surrogate.delta, ".");
+    require(surrogate.low <= 1 && surrogate.high > 0 && surrogate.delta > 0, name,
+            ": the lower clip edge must be at most 1, and the upper edge and delta positive, but "
+            "they are ",
+            surrogate.low, ", ", surrogate.high, " and ", surrogate.delta, ".");
   }
   if (surrogate.kind == Surrogate::Kind::clamped) {
     require(surrogate.low <= surrogate.high && surrogate.high > 0, name,
@@ -179,6 +181,9 @@ void require_objective(const PolicyGradient& objective) {
     }
   }
   require_finite(name, "beta", objective.kl.beta);
+  require_finite(name, "the rewards' factor", objective.rewards.factor);
+  require(objective.rewards.low <= objective.rewards.high, name, ": no reward lies between ",
+          objective.rewards.low, " and ", objective.rewards.high, ".");
   for (const auto& normaliser :
        {objective.normaliser, objective.kl.normaliser.value_or(objective.normaliser)}) {
     require_positive(name, "the normaliser's factor", normaliser.factor);
@@ -188,6 +193,10 @@ void require_objective(const PolicyGradient& objective) {
 
 std::vector<double> row_advantages(const PolicyGradient& objective, const Rollouts& rollouts) {
   std::vector<double> rewards = rollouts.rewards;
+  const auto& [factor, low, high, missing] = objective.rewards;
+  for (double& reward : rewards) {
+    reward = std::clamp(std::isnan(reward) ? missing : factor * reward, low, high);
+  }
   if (objective.kl.beta != 0 && objective.kl.estimator == KlTerm::Estimator::in_reward) {
     const Weights drift = difference(old_log_probs(rollouts), rollouts.reference_log_probs);
     for (size_t i = 0; i < rewards.size(); ++i) {
@@ -244,10 +253,8 @@ Weights policy_gradient(const PolicyGradient& objective, const Rollouts& rollout
   for (size_t i = 0; i < rows; ++i) lengths[i] = counted(objective, rollouts, i);
 
   const KlTerm& kl = objective.kl;
-  const size_t generation = generation_size(rollouts);
-  const auto share = shares(objective.normaliser, lengths, generation, trained);
-  const auto kl_share =
-      kl.normaliser ? shares(*kl.normaliser, lengths, generation, trained) : share;
+  const auto share = shares(objective.normaliser, lengths, rollouts, trained);
+  const auto kl_share = kl.normaliser ? shares(*kl.normaliser, lengths, rollouts, trained) : share;
   const auto advantage = row_advantages(objective, rollouts);
   const Weights log_ratios = difference(rollouts.log_probs, old_log_probs(rollouts));
   const Weights gaps =

@@ -2,7 +2,6 @@
 #include "intended/pair_losses.hpp"
 #include "intended/policy_gradient_parts.hpp"
 #include "python/src/binder.hpp"
-#include "token_xray/presets.hpp"
 
 namespace xray::python {
 namespace {
@@ -34,6 +33,7 @@ void bind_preference(nb::module_& module) {
       .def_rw("f_alpha_divergence_coef", &Preference::f_alpha_divergence_coef)
       .def_rw("discopop_tau", &Preference::discopop_tau)
       .def_rw("simpo_gamma", &Preference::simpo_gamma)
+      .def_rw("use_weighting", &Preference::use_weighting)
       .def_rw("version", &Preference::version);
   nb::class_<Pairs>(module, "Pairs")
       .def(nb::init<>())
@@ -52,6 +52,12 @@ void bind_preference(nb::module_& module) {
 }
 
 void bind_parts(nb::module_& module) {
+  nb::class_<Rewards>(module, "Rewards")
+      .def_rw("factor", &Rewards::factor)
+      .def_rw("low", &Rewards::low)
+      .def_rw("high", &Rewards::high)
+      .def_rw("missing", &Rewards::missing);
+
   nb::class_<Advantage> advantage(module, "Advantage");
   nb::enum_<Advantage::Baseline>(advantage, "Baseline")
       .value("group_mean", Advantage::Baseline::group_mean)
@@ -108,7 +114,8 @@ void bind_parts(nb::module_& module) {
   normaliser.def_rw("count", &Normaliser::count)
       .def_rw("scope", &Normaliser::scope)
       .def_rw("factor", &Normaliser::factor)
-      .def_rw("epsilon", &Normaliser::epsilon);
+      .def_rw("epsilon", &Normaliser::epsilon)
+      .def_rw("counts_truncated", &Normaliser::counts_truncated);
 
   nb::class_<KlTerm> kl(module, "KlTerm");
   nb::enum_<KlTerm::Estimator>(kl, "Estimator")
@@ -132,7 +139,8 @@ void bind_policy_gradient(nb::module_& module) {
       .def_rw("surrogate", &PolicyGradient::surrogate)
       .def_rw("normaliser", &PolicyGradient::normaliser)
       .def_rw("kl", &PolicyGradient::kl)
-      .def_rw("mask_truncated", &PolicyGradient::mask_truncated);
+      .def_rw("mask_truncated", &PolicyGradient::mask_truncated)
+      .def_rw("rewards", &PolicyGradient::rewards);
   nb::class_<Rollouts>(module, "Rollouts")
       .def(nb::init<>())
       .def_rw("log_probs", &Rollouts::log_probs)
@@ -149,61 +157,11 @@ void bind_policy_gradient(nb::module_& module) {
              nb::arg("split"));
 }
 
-void bind_presets(nb::module_& module) {
-  nb::class_<TrlGrpo>(module, "TrlGrpo")
-      .def(nb::init<>())
-      .def_rw("loss_type", &TrlGrpo::loss_type)
-      .def_rw("scale_rewards", &TrlGrpo::scale_rewards)
-      .def_rw("importance_sampling_level", &TrlGrpo::importance_sampling_level)
-      .def_rw("epsilon", &TrlGrpo::epsilon)
-      .def_rw("epsilon_high", &TrlGrpo::epsilon_high)
-      .def_rw("delta", &TrlGrpo::delta)
-      .def_rw("beta", &TrlGrpo::beta)
-      .def_rw("use_bias_correction_kl", &TrlGrpo::use_bias_correction_kl)
-      .def_rw("max_completion_length", &TrlGrpo::max_completion_length)
-      .def_rw("mask_truncated_completions", &TrlGrpo::mask_truncated_completions)
-      .def_rw("sapo_temperature_pos", &TrlGrpo::sapo_temperature_pos)
-      .def_rw("sapo_temperature_neg", &TrlGrpo::sapo_temperature_neg)
-      .def_rw("vespo_k_pos", &TrlGrpo::vespo_k_pos)
-      .def_rw("vespo_lambda_pos", &TrlGrpo::vespo_lambda_pos)
-      .def_rw("vespo_k_neg", &TrlGrpo::vespo_k_neg)
-      .def_rw("vespo_lambda_neg", &TrlGrpo::vespo_lambda_neg)
-      .def_rw("version", &TrlGrpo::version);
-  nb::class_<TrlRloo>(module, "TrlRloo")
-      .def(nb::init<>())
-      .def_rw("epsilon", &TrlRloo::epsilon)
-      .def_rw("epsilon_high", &TrlRloo::epsilon_high)
-      .def_rw("beta", &TrlRloo::beta)
-      .def_rw("normalize_advantages", &TrlRloo::normalize_advantages)
-      .def_rw("mask_truncated_completions", &TrlRloo::mask_truncated_completions);
-  nb::class_<Verl>(module, "Verl")
-      .def(nb::init<>())
-      .def_rw("loss_mode", &Verl::loss_mode)
-      .def_rw("loss_agg_mode", &Verl::loss_agg_mode)
-      .def_rw("loss_scale_factor", &Verl::loss_scale_factor)
-      .def_rw("adv_estimator", &Verl::adv_estimator)
-      .def_rw("norm_adv_by_std_in_grpo", &Verl::norm_adv_by_std_in_grpo)
-      .def_rw("clip_ratio_low", &Verl::clip_ratio_low)
-      .def_rw("clip_ratio_high", &Verl::clip_ratio_high)
-      .def_rw("clip_ratio_c", &Verl::clip_ratio_c)
-      .def_rw("kl_loss_coef", &Verl::kl_loss_coef)
-      .def_rw("kl_loss_type", &Verl::kl_loss_type)
-      .def_rw("tau_pos", &Verl::tau_pos)
-      .def_rw("tau_neg", &Verl::tau_neg);
-  module.def("trl_grpo", &trl_grpo);
-  module.def("trl_rloo", &trl_rloo);
-  module.def("verl", &verl);
-}
-
 const Binder binder(60, [](nb::module_& module) {
-  nb::enum_<TrlVersion>(module, "TrlVersion")
-      .value("v1_9", TrlVersion::v1_9)
-      .value("v1_20", TrlVersion::v1_20);
   bind_supervised(module);
   bind_preference(module);
   bind_parts(module);
   bind_policy_gradient(module);
-  bind_presets(module);
 });
 
 }  // namespace

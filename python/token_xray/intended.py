@@ -8,15 +8,15 @@ policy-gradient forms take completion lengths, and return raw weights.
 from collections.abc import Callable, Sequence
 
 from token_xray import _core
-from token_xray._objectives.preference_and_rl import dpo_sigmoid as dpo_sigmoid
-from token_xray._objectives.preference_and_rl import group_advantages as group_advantages
-from token_xray._objectives.preference_and_rl import group_policy_gradient as group_policy_gradient
+from token_xray._objectives.from_lengths import dpo_sigmoid as dpo_sigmoid
+from token_xray._objectives.from_lengths import group_advantages as group_advantages
+from token_xray._objectives.from_lengths import group_policy_gradient as group_policy_gradient
 from token_xray._objectives.preference_and_rl import kto as kto
 from token_xray._objectives.preference_and_rl import policy_gradient as policy_gradient
-from token_xray._objectives.preference_and_rl import preference as preference
-from token_xray._objectives.preference_and_rl import trl_grpo as trl_grpo
-from token_xray._objectives.preference_and_rl import trl_rloo as trl_rloo
-from token_xray._objectives.preference_and_rl import verl as verl
+from token_xray._objectives.presets import preference as preference
+from token_xray._objectives.presets import trl_grpo as trl_grpo
+from token_xray._objectives.presets import trl_rloo as trl_rloo
+from token_xray._objectives.presets import verl as verl
 from token_xray._objectives.samplers import accelerate_shards as accelerate_shards
 from token_xray._objectives.samplers import copies as copies
 from token_xray._objectives.samplers import distributed_sampler as distributed_sampler

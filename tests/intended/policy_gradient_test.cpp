@@ -46,9 +46,10 @@ PolicyGradient verl_of(const json& inputs) {
                .loss_agg_mode = inputs.at("agg"),
                .loss_scale_factor = inputs.value("scale_factor", 0.0),
                .adv_estimator = inputs.at("advantage") == "group" ? "grpo" : "rloo",
-               .clip_ratio_high = inputs.at("eps_high"),
+               .clip_ratio_high = inputs.at("eps_high").get<double>(),
                .kl_loss_coef = inputs.value("beta", 0.0),
-               .kl_loss_type = inputs.value("kl", "k3")});
+               .kl_loss_type = inputs.value("kl", "k3"),
+               .version = "0.9.0"});
 }
 
 void expect_example(const json& example, const PolicyGradient& objective) {
@@ -115,15 +116,15 @@ TEST(PolicyGradient, EachScopeCutsTheUpdateItsOwnWay) {
               {1. / 3, -1. / 12, 2. / 18, -2. / 12});
 }
 
-TEST(PolicyGradient, DapoSharesOutTheGenerationBatchSinceTrl120) {
-  const auto dapo = [](TrlVersion version, const Split& split) {
+TEST(PolicyGradient, DapoSharesOutTheGenerationBatchSinceTrl191) {
+  const auto dapo = [](const char* version, const Split& split) {
     return policy_gradient(trl_grpo({.scale_rewards = "none", .version = version}), small(), split);
   };
   expect_rows(dapo(TrlVersion::v1_9, {{{0, 1}}}), {0.1, -0.1, 0, 0});
-  expect_rows(dapo(TrlVersion::v1_20, {{{0, 1}}}), {0.2, -0.2, 0, 0});
+  expect_rows(dapo("1.9.1", {{{0, 1}}}), {0.2, -0.2, 0, 0});
   const Split twice{{{0, 1, 2, 3}, {0, 1, 2, 3}}};
   expect_rows(dapo(TrlVersion::v1_9, twice), {0.2, -0.2, 0.4, -0.4});
-  expect_rows(dapo(TrlVersion::v1_20, twice), {0.1, -0.1, 0.2, -0.2});
+  expect_rows(dapo("1.9.1", twice), {0.1, -0.1, 0.2, -0.2});
 
   Rollouts two_batches = small();
   two_batches.generation_size = 2;
@@ -161,9 +162,10 @@ TEST(Advantages, GroupsMayDifferInSize) {
 TEST(PolicyGradient, RefusesBadInput) {
   EXPECT_REFUSED("The known ones are grpo, bnpo, dapo, dr_grpo", trl_grpo({.loss_type = "ppo"}));
   EXPECT_REFUSED("The known ones are token-mean, ", verl({.loss_agg_mode = "mean"}));
-  EXPECT_REFUSED("Set max_completion_length", trl_grpo({.loss_type = "dr_grpo"}));
+  EXPECT_REFUSED("Set max_completion_length",
+                 trl_grpo({.loss_type = "dr_grpo", .max_completion_length = 0}));
   EXPECT_REFUSED("Set loss_scale_factor", verl({.loss_agg_mode = "seq-mean-token-sum-norm"}));
-  EXPECT_REFUSED("delta must be above", trl_grpo({.delta = 1.1}));
+  EXPECT_REFUSED("delta must be positive", trl_grpo({.delta = 0}));
   EXPECT_REFUSED("must hold 1", trl_grpo({.epsilon = NAN}));
   EXPECT_REFUSED("trains on padding",
                  trl_grpo({.loss_type = "luspo", .version = TrlVersion::v1_9}));

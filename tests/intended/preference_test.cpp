@@ -83,12 +83,12 @@ TEST(Preference, UdpoIsTheSlopeOfItsLoss) {
   expect_close(preference({.loss_type = {"udpo"}}, kPair), preference({}, kPair));
 }
 
-TEST(Preference, ScoresAreZeroAtTheReferenceSinceTrl120) {
-  const auto rejected = [](TrlVersion version) {
+TEST(Preference, ScoresAreZeroAtTheReferenceSinceTrl110) {
+  const auto rejected = [](const char* version) {
     return preference({.loss_type = {"ipo"}, .f_divergence_type = "forward_kl", .version = version},
                       kPair)[1][0];
   };
-  EXPECT_NEAR(rejected(TrlVersion::v1_20), -(10 - 2 * (1 - std::exp(-2))) / 2, 1e-12);
+  EXPECT_NEAR(rejected("1.10.0"), -(10 - 2 * (1 - std::exp(-2))) / 2, 1e-12);
   EXPECT_NEAR(rejected(TrlVersion::v1_9), -(10 - 2 * (0.5 - std::exp(-2))) / 2, 1e-12);
 }
 
@@ -104,7 +104,7 @@ TEST(Preference, RefusesBadInput) {
   EXPECT_REFUSED("hinge's edge", preference({.loss_type = {"hinge"}, .beta = 0.5}, kPair));
   EXPECT_REFUSED("tie", preference({.loss_type = {"aot"}}, kPair, {{{0, 0}}}));
   EXPECT_REFUSED("2 loss weights", preference({.loss_weights = {1, 2}}, kPair));
-  EXPECT_REFUSED("beta must be positive", preference({.beta = 0}, kPair));
+  EXPECT_REFUSED("ipo divides by beta", preference({.loss_type = {"ipo"}, .beta = 0}, kPair));
   EXPECT_REFUSED("below 0.5", preference({.loss_type = {"robust"}, .label_smoothing = 0.5}, kPair));
   EXPECT_REFUSED("Set it above 0", preference({.loss_type = {"exo_pair"}}, kPair));
   EXPECT_REFUSED("prompt_targets", preference({.loss_type = {"orpo"}}, kPair));

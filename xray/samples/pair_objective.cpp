@@ -1,6 +1,7 @@
 // Preference pairs, and the variants of their objectives.
 #include <algorithm>
 
+#include "intended/library_release.hpp"
 #include "intended/pair_losses.hpp"
 #include "intended/rows.hpp"
 #include "xray/samples/sample_objective.hpp"
@@ -101,6 +102,7 @@ class PairObjective : public SampleObjective {
         per_microbatch_(pairs.per_microbatch || has_loss(objective, "aot") ||
                         has_loss(objective, "aot_unpaired")) {
     require_objective(objective);
+    source_ = Release::of_trl(objective.version).source();
     split_or_whole(operation(), declared_, pairs.chosen.size());
     for (size_t i = 0; i < rows_.size(); i += 2) {
       rows_[i].reward = 1;
@@ -114,7 +116,8 @@ class PairObjective : public SampleObjective {
   /// 0.
   LogRatioGoal reference_goal() const override {
     // The other divergences flatten out within a few units of log-ratio.
-    const double unit = objective_.f_divergence_type == "reverse_kl" ? 1 / objective_.beta : 1;
+    const bool linear = objective_.f_divergence_type == "reverse_kl" && objective_.beta != 0;
+    const double unit = linear ? 1 / objective_.beta : 1;
     std::vector<double> totals;
     for (size_t p = 0; p < rows_.size() / 2; ++p) {
       const double margin = planted_margin(p) * unit;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "xray/samples/rollout_variants.hpp"
 #include "xray/support/format.hpp"
@@ -76,11 +77,24 @@ void change_advantage(const PolicyGradient& objective, std::vector<Change>& chan
   }
 }
 
+void change_rewards(const PolicyGradient& objective, std::vector<Change>& changes) {
+  if (std::isfinite(objective.rewards.low) || std::isfinite(objective.rewards.high)) {
+    changes.push_back({{"reward-clip", "rewards are not clipped.",
+                        "clip them before the KL term and the baseline are taken off."},
+                       [](PolicyGradient& other) {
+                         other.rewards.low = -INFINITY;
+                         other.rewards.high = INFINITY;
+                       }});
+  }
+}
+
 void change_clipping(const PolicyGradient& objective, std::vector<Change>& changes) {
   const FieldChanger<Surrogate> set{objective, &PolicyGradient::surrogate, changes};
   const Surrogate& meant = objective.surrogate;
   changes.push_back({{"clip-missing", "ratios are not clipped.",
-                      "take the smaller of the ratio's and the clipped ratio's objective."},
+                      meant.kind == Surrogate::Kind::clamped
+                          ? "limit each ratio to the objective's range."
+                          : "take the smaller of the ratio's and the clipped ratio's objective."},
                      [](PolicyGradient& other) {
                        other.surrogate = {
                            .level = other.surrogate.level, .low = 0, .high = INFINITY};
@@ -110,6 +124,13 @@ void change_clipping(const PolicyGradient& objective, std::vector<Change>& chang
   set(&Surrogate::delta, INFINITY,
       {"dual-clip", "large ratios with a negative advantage are not cut off at delta.", fix},
       kMinor);
+  if (meant.delta < 2 && meant.high < meant.delta) {
+    changes.push_back({{"dual-clip", "no ratio is cut off at delta.", fix},
+                       [](PolicyGradient& other) {
+                         other.surrogate.high = std::exchange(other.surrogate.delta, INFINITY);
+                       },
+                       kMinor});
+  }
   set(&Surrogate::delta, 3,
       {"dual-clip", "ratios above 3 with a negative advantage get no weight, as in verl.", fix},
       kMinor);
@@ -176,6 +197,7 @@ void change_kl(const PolicyGradient& objective, std::vector<Change>& changes) {
 std::vector<Change> changes_of(const PolicyGradient& objective, const Rollouts& rollouts) {
   std::vector<Change> changes;
   change_advantage(objective, changes);
+  change_rewards(objective, changes);
   if (rollouts.old_log_probs != rollouts.log_probs) change_surrogate(objective, changes);
   if (objective.kl.beta != 0) change_kl(objective, changes);
   if (std::ranges::count(rollouts.truncated, true) > 0) {

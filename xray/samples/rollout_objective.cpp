@@ -67,7 +67,16 @@ class RolloutObjective : public SampleObjective {
         objective_(objective),
         declared_(groups.split),
         off_policy_(groups.off_policy) {
+    source_ = objective.source;
+    require_objective(objective);
     set_rewards(groups);
+    if (groups.rewards.empty()) spread_rewards_over_clip_range();
+    // The default batch must show a missing truncation mask.
+    const bool by_default = groups.lengths == RolloutGroups{}.lengths && groups.truncated.empty() &&
+                            groups.split.empty() && groups.generation_size == 0;
+    if (objective.mask_truncated && by_default) {
+      std::ranges::max_element(rows_, {}, &SampleShape::length)->truncated = true;
+    }
     for (const int i : groups.truncated) {
       require(i >= 0 && i < std::ssize(rows_), "rollout_groups: truncated names row ", i,
               ", but there are ", rows_.size(), " rows, numbered from 0.");
@@ -163,8 +172,7 @@ class RolloutObjective : public SampleObjective {
       reading.blind_spots.emplace_back(
           "a missing truncation mask, since no completion is truncated");
     }
-    if (objective_.normaliser.scope == Scope::generation_share)
-      note_share(log_probs, split, reading);
+    if (objective_.normaliser.scope >= Scope::generation) note_share(log_probs, split, reading);
   }
 
  private:
@@ -183,6 +191,19 @@ class RolloutObjective : public SampleObjective {
     }
   }
 
+  /// Moves the rewards so that the lowest and the highest lie a quarter of the range outside it.
+  void spread_rewards_over_clip_range() {
+    const auto [factor, low, high, missing] = objective_.rewards;
+    if ((std::isinf(low) && std::isinf(high)) || factor == 0) return;
+    const double from = std::isinf(low) ? high - 1 : low;
+    const double width = std::isinf(low) || std::isinf(high) ? 1 : high - low;
+    const auto [least, most] = std::ranges::minmax(rows_, {}, &SampleShape::reward);
+    for (SampleShape& row : rows_) {
+      const double place = (row.reward - least.reward) / (most.reward - least.reward);
+      row.reward = (from + width * (1.5 * place - 0.25)) / factor;
+    }
+  }
+
   /// Whether the policy term gives row i any weight.
   bool counts(size_t i) const {
     return advantages_[i] != 0 && !(objective_.mask_truncated && rows_[i].truncated);
@@ -196,9 +217,10 @@ class RolloutObjective : public SampleObjective {
     return rollouts;
   }
 
-  /// A share of the generation batch's tokens is only on average the update's own count.
+  /// A count that is taken over the generation batch need not be the update's own.
   void note_share(const LogProbs& log_probs, const std::optional<Split>& split,
                   Reading& reading) const {
+    if (objective_.normaliser.counts_truncated) return;
     PolicyGradient exact = objective_;
     exact.normaliser.scope = Scope::update;
     const Weights own =
@@ -212,10 +234,11 @@ class RolloutObjective : public SampleObjective {
       }
     }
     if (std::abs(furthest - 1) < 1e-9) return;
-    reading.notes.push_back(text("The generation batch is not one update, and ", objective_.name,
-                                 " divides by a share of its tokens. On these lengths that gives ",
-                                 rounded(furthest),
-                                 " times the weight of the update's own token mean."));
+    reading.notes.push_back(
+        text("The generation batch is not one update, and ", objective_.name, " divides by ",
+             objective_.normaliser.scope == Scope::generation ? "all" : "a share",
+             " of its tokens. On these lengths that gives ", rounded(furthest),
+             " times the weight of the update's own token mean."));
   }
 
   PolicyGradient objective_;

@@ -33,6 +33,20 @@ std::string remedy(const Normaliser& meant) {
               ".");
 }
 
+/// The step follows `other`, which is what another release makes of the same settings.
+Cause other_release(const PolicyGradient& meant, const PolicyGradient& other) {
+  const intended::Source& source = other.source;
+  std::string found = text("this is ", other.name, " as another release computes it, such as ",
+                           source.library, " ", source.version, ".");
+  for (const std::string& note : source.notes) {
+    if (std::ranges::count(meant.source.notes, note) == 0) found += " " + note;
+  }
+  return {"other-release", found,
+          text("correct the loss or its settings. If that release is meant, give the objective the "
+               "version \"",
+               source.version, "\".")};
+}
+
 class Variants {
  public:
   Variants(const PolicyGradient& objective, const intended::Rollouts& rollouts, Split split,
@@ -184,10 +198,20 @@ void offer_policy_gradient_variants(const PolicyGradient& objective,
     change.apply(other);
     return other;
   };
+  const auto offer_releases = [&](bool with_another_cap) {
+    for (const PolicyGradient& other : objective.other_releases) {
+      if (search.explained()) return;
+      if ((other.surrogate.high != objective.surrogate.high) != with_another_cap) continue;
+      variants.offer(other_release(objective, other), other);
+    }
+  };
   variants.offer_normalisers(objective);
+  // A release's cap goes before the changes, where a high one would read as missing clipping.
+  offer_releases(true);
   for (const Change& change : changes) {
     if (change.major || !search.as_intended()) variants.offer(change.cause, changed(change));
   }
+  offer_releases(false);
   for (const Change& change : changes) {
     if (!search.explained()) variants.offer_normalisers(changed(change), change.cause);
   }

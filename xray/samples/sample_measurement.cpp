@@ -35,6 +35,18 @@ Cause split_unknown(const std::string& objective) {
           "split."};
 }
 
+/// A mismatch says nothing certain about a release whose loss may differ from the known one.
+Cause release_unknown(const intended::Source& source, const Cause& found) {
+  return {"release-unknown",
+          text("the weights are not those of ", source.library, " ", source.version, ", but ",
+               source.library, " ", source.unknown_version,
+               " is not known here and may have another loss. Against ", source.version, ", ",
+               found.text),
+          text("look up whether that release changed the loss. If not, give the objective the "
+               "version \"",
+               source.version, "\".")};
+}
+
 }  // namespace
 
 SampleMeasurement::SampleMeasurement(std::shared_ptr<const SampleObjective> objective,
@@ -91,12 +103,20 @@ Measured SampleMeasurement::judge(Reading reading, std::optional<Precision> log_
     reading = without_reading(std::move(reading), split_unknown(objective_->description()));
   }
   objective_->add_blind_spots(log_probs_, split, reading);
+  const intended::Source& source = objective_->source();
+  reading.notes.insert(reading.notes.end(), source.notes.begin(), source.notes.end());
   if (!reading.no_reading) {
     zero_rounding_errors(reading);
     allow_for_rounding(intended.weights, split, log_probs.value_or(reading.precision), reading);
     VariantSearch search(reading, intended.weights);
     objective_->offer_variants(log_probs_, split, search);
     intended.rivals = search.rivals();
+  }
+  if (!source.unknown_version.empty()) {
+    const Verdict verdict = check_weights(make_report(reading), intended);
+    if (verdict.outcome == Outcome::fail) {
+      reading = without_reading(std::move(reading), release_unknown(source, verdict.causes.at(0)));
+    }
   }
   reading.objective = intended;
   return {make_report(std::move(reading)), std::move(intended)};

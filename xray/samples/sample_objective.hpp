@@ -39,6 +39,7 @@ class SampleObjective {
 
   const std::string& operation() const { return operation_; }
   const std::vector<SampleShape>& rows() const { return rows_; }
+  const intended::Source& source() const { return source_; }
 
   /// Takes the EOS id and the seed from `data`, and refuses the rest, which the batch decides.
   Layout layout(const DeclaredData& data) const;
@@ -73,6 +74,7 @@ class SampleObjective {
   int longest() const;
 
   std::vector<SampleShape> rows_;
+  intended::Source source_;
 
  private:
   std::string operation_;

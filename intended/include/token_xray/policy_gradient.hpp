@@ -13,8 +13,18 @@
 #include <vector>
 
 #include "token_xray/intended.hpp"
+#include "token_xray/release.hpp"
 
 namespace xray::intended {
+
+/// r = factor · (the given reward), limited to [low, high].
+struct Rewards {
+  double factor = 1;
+  double low = -std::numeric_limits<double>::infinity();
+  double high = std::numeric_limits<double>::infinity();
+  /// What stands for a missing reward. NaN leaves it missing.
+  double missing = std::numeric_limits<double>::quiet_NaN();
+};
 
 /// A = (r - baseline) / (deviation + epsilon).
 struct Advantage {
@@ -79,6 +89,8 @@ struct Normaliser {
   Scope scope = Scope::update;
   double factor = 1;
   double epsilon = 0;
+  /// Whether a generation batch's tokens include those of truncated rows that are masked.
+  bool counts_truncated = false;
 };
 
 struct KlTerm {
@@ -110,6 +122,10 @@ struct PolicyGradient {
   /// A truncated row gets no weight and leaves the token counts. It stays in the row counts, and
   /// its reward in the advantages.
   bool mask_truncated = false;
+  Rewards rewards{};
+  Source source{};
+  /// What other releases of the library make of the same settings, for the diagnosis.
+  std::vector<PolicyGradient> other_releases{};
 };
 
 /// One row per completion, one log-probability per completion token.

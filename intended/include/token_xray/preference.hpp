@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "token_xray/intended.hpp"
-#include "token_xray/trl_version.hpp"
+#include "token_xray/release.hpp"
 
 namespace xray::intended {
 
@@ -32,7 +32,10 @@ struct Preference {
   double f_alpha_divergence_coef = 0.5;
   double discopop_tau = 0.05;
   double simpo_gamma = 0.5;
-  TrlVersion version = TrlVersion::v1_20;
+  /// WPO's weighting has no closed form here, and is refused.
+  bool use_weighting = false;
+  /// The release of TRL. See release.hpp.
+  std::string version{};
 };
 
 struct Pairs {

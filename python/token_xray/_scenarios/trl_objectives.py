@@ -41,7 +41,7 @@ def _dpo_in_a_step() -> _core.Panel:
     import torch
 
     batch = token_xray.preference_pairs(
-        token_xray.intended.preference(), [3, 7, 2, 5], [12, 4, 6, 2]
+        token_xray.intended.preference(version="1.20.0"), [3, 7, 2, 5], [12, 4, 6, 2]
     )
     report: Any = token_xray.xray_samples(dpo_step, batch, dtype=torch.float32)
     if release_is("trl", "0.13") and release_is("transformers", "4.48"):

@@ -5,7 +5,8 @@ from typing import Any
 import datasets
 
 from token_xray import _core
-from token_xray._objectives.preference_and_rl import Preference, preference
+from token_xray._objectives.preference_and_rl import Preference
+from token_xray._objectives.presets import preference
 from token_xray._objectives.sample_batches import preference_pairs
 from token_xray._probes.word_tokenizer import words
 from token_xray._results.report import Report
@@ -15,7 +16,7 @@ from token_xray._trainers.replay import detached, rebuilt, rows_per_update, trai
 from token_xray._trainers.replay_arguments import Changes
 from token_xray._trials.sample_trial import Sample, SampleTrial
 
-_TURNED_OFF: dict[str, dict[str, object]] = {
+_TURNED_OFF: trl_replay.TurnedOff = {
     "": {"dataset_num_proc": None, "pad_token": None},
     "WPO's weighting of the pairs": {"use_weighting": False},
     "the updates of the reference": {"sync_ref_model": False},
@@ -59,6 +60,7 @@ def replay(
     seed: int,
     objective: Preference | None = None,
     per_microbatch: bool = False,
+    version: str | None = None,
     **options: Any,
 ) -> Report:
     __tracebackhide__ = True
@@ -67,7 +69,10 @@ def replay(
     longest = args.max_length and args.max_length - max(prompts)
     lengths = trl_replay.completion_lengths(lengths, 2 * pairs, longest)
     batch = preference_pairs(
-        objective or preference(**trl_replay.settings_of(args, _core.Preference())),
+        objective
+        or preference(
+            **trl_replay.settings_of(args, _core.Preference(), _TURNED_OFF), version=version
+        ),
         lengths[::2],
         lengths[1::2],
         prompts=prompts,

@@ -14,7 +14,8 @@ import torch
 from accelerate.utils import gather_object
 
 from token_xray import _core
-from token_xray._objectives.preference_and_rl import PolicyGradient, trl_grpo
+from token_xray._objectives.preference_and_rl import PolicyGradient
+from token_xray._objectives.presets import trl_grpo
 from token_xray._objectives.sample_batches import SampleBatch, rollout_groups
 from token_xray._probes.word_tokenizer import words
 from token_xray._results.report import Report
@@ -24,7 +25,7 @@ from token_xray._trainers.replay import rebuilt, train_one_update
 from token_xray._trainers.replay_arguments import Changes
 from token_xray._trials.sample_trial import Sample, Samples, SampleTrial
 
-_TURNED_OFF: dict[str, dict[str, object]] = {
+_TURNED_OFF: trl_replay.TurnedOff = {
     "": {
         "shuffle_dataset": False,
         "log_completions": False,
@@ -95,14 +96,14 @@ class _Schedule:
 
 
 def _batch(
-    schedule: _Schedule, objective: PolicyGradient | None, given: trl_replay.Lengths
+    schedule: _Schedule, objective: PolicyGradient, given: trl_replay.Lengths
 ) -> SampleBatch:
     args, size = schedule.args, schedule.args.num_generations
     lengths = trl_replay.completion_lengths(given, schedule.rows, args.max_completion_length)
     # Only the longest row can lack EOS, and a mask must leave the update another row to train.
     several = args.per_device_train_batch_size * len(set(schedule.micro_steps())) > 1
     return rollout_groups(
-        objective or trl_grpo(**trl_replay.settings_of(args, _core.TrlGrpo())),
+        objective,
         [lengths[first : first + size] for first in range(0, len(lengths), size)],
         truncated=[lengths.index(max(lengths))] if several else [],
         off_policy=schedule.off_policy,
@@ -166,11 +167,13 @@ def replay(
     lengths: trl_replay.Lengths,
     seed: int,
     objective: PolicyGradient | None = None,
+    version: str | None = None,
     **options: Any,
 ) -> Report:
     __tracebackhide__ = True
     args, changes, schedule = trainer.args, Changes(), _Schedule(trainer.args)
-    batch = _batch(schedule, objective, lengths)
+    settings = trl_replay.settings_of(args, _core.TrlGrpo(), _TURNED_OFF)
+    batch = _batch(schedule, objective or trl_grpo(**settings, version=version), lengths)
     with undisturbed(), trl_replay.no_progress_bars():
         given = {"seed": seed, "temperature": args.temperature, **options}
         declared = trl_replay.replay_options(trainer, changes, given)

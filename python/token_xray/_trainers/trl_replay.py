@@ -21,6 +21,7 @@ from token_xray._trainers.trainer_options import trainer_options
 from token_xray._trials.sample_trial import SampleTrial
 
 OPERATION = "xray_trainer"
+TurnedOff = Mapping[str, Mapping[str, object]]
 Lengths = Iterable[int] | Iterable[Iterable[int]] | None
 # The period is prime, so that no two groups or micro-batches hold the same lengths.
 _LENGTHS = (3, 7, 2, 5, 12, 4, 6, 2, 9, 3, 8)
@@ -35,9 +36,12 @@ def replay_options(trainer: Any, changes: Changes, given: dict[str, Any]) -> Opt
     return options
 
 
-def settings_of(args: Any, struct: object) -> dict[str, Any]:
-    """The config's values for those fields of a preset that it has."""
-    return {name: getattr(args, name) for name in field_names(struct) if hasattr(args, name)}
+def settings_of(args: Any, struct: object, turned_off: TurnedOff) -> dict[str, Any]:
+    """The config's values for those fields of a preset that it has and that the replay keeps."""
+    dropped = {name for values in turned_off.values() for name in values}
+    return {
+        n: getattr(args, n) for n in field_names(struct) if hasattr(args, n) and n not in dropped
+    }
 
 
 def completion_lengths(given: Lengths, count: int, longest: int | None) -> list[int]:
@@ -79,7 +83,7 @@ def probe_tokenizer(trial: SampleTrial) -> Any:
     return tokenizer(trial.batch.vocab, **({"pad_token": "</s>"} if pads_with_eos else {}))
 
 
-def turn_off(args: Any, groups: Mapping[str, Mapping[str, object]], changes: Changes) -> None:
+def turn_off(args: Any, groups: TurnedOff, changes: Changes) -> None:
     """`groups` maps what goes unchecked, or "" for nothing, to the values that turn it off."""
     for unchecked, values in groups.items():
         old = {name: vars(args)[name] for name, v in values.items() if vars(args).get(name, v) != v}

@@ -200,7 +200,7 @@ def test_each_objective_gives_its_weights_under_a_split():
         ("intended.preference('dpo')", ValueError, "known ones are sigmoid"),
         ("intended.trl_grpo(epsilon_hi=1)", TypeError, "Did you mean epsilon_high"),
         ("intended.trl_grpo(beta='high')", TypeError, "beta must be float, but is 'high'"),
-        ("intended.trl_grpo(version='2')", ValueError, "known ones are v1_9, v1_20"),
+        ("intended.trl_grpo(version='2')", ValueError, "is no release of TRL"),
         ("rollout_groups(intended.verl(), [3, 4])", TypeError, r"lengths must be list\[list\[int"),
         ("rollout_groups(intended.trl_grpo(), [[3]])", ValueError, "group of one"),
         ("rollout_groups(intended.trl_grpo(), [[3, 4]], [[1]])", ValueError, "as many rewards"),

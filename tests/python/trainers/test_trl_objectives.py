@@ -179,6 +179,16 @@ def test_settings_without_a_closed_form_are_listed_as_unchecked():
     assert {"the entropy bonus", "the mask of low-entropy tokens"} <= set(verdict.blind_spots)
 
 
+def test_on_an_unknown_release_a_mismatch_is_no_reading():
+    with dpo_trainer() as trainer:
+        assert (
+            "TRL 9.0.0 are not known"
+            in xray_trainer(trainer, version="9.0.0").assert_weights().message
+        )
+        trainer.beta = 0.2
+        assert cause(xray_trainer(trainer, version="9.0.0")) == "release-unknown"
+
+
 def real_tokenizer(**settings):
     words = tokenizer(3000, **settings)
     words.add_special_tokens({"eos_token": "<|end|>"})

@@ -102,6 +102,55 @@ TEST(Variants, NameBothPartsInWhichGrpoDiffersFromDrGrpo) {
                "advantages are scaled by the group's deviation, which Dr. GRPO drops");
 }
 
+TEST(Variants, NameTheReleaseWhoseFormulaFits) {
+  const auto cispo = [](const char* version, double epsilon) {
+    return trl_grpo({.loss_type = "cispo", .epsilon = epsilon, .version = version});
+  };
+  expect_cause(judged(cispo("", 0.2), cispo("1.9.0", 0.2)), "other-release",
+               "default cap is epsilon, here 0.2,");
+  expect_cause(judged(cispo("", 0.25), cispo("1.9.0", 0.25)), "other-release", "here 0.25,");
+  expect_cause(judged(cispo("1.9.0", 0.2), cispo("", 0.2)), "other-release", "TRL 1.20.0");
+  const Verdict own = judged(cispo("1.9.0", 0.2), cispo("1.9.0", 0.2));
+  EXPECT_TRUE(own.passed());
+  EXPECT_THAT(own.message, HasSubstr("default cap is epsilon, here 0.2,"));
+
+  const auto gspo = [](const char* version) {
+    return verl({.loss_mode = "gspo", .version = version});
+  };
+  EXPECT_EQ(judged(gspo(""), gspo("0.8.0")).outcome, Outcome::fail);
+  expect_cause(judged(gspo("0.8.0"), gspo("")), "loss-dapo");
+}
+
+TEST(Variants, AMismatchWithAnUnknownReleaseIsNoReading) {
+  const auto future = trl_grpo({.version = "1.21.0"});
+  const Verdict fits = judged(future, of("dapo"));
+  EXPECT_TRUE(fits.passed());
+  EXPECT_THAT(fits.message, HasSubstr("The losses of TRL 1.21.0 are not known"));
+  const Verdict differs = judged(future, of("bnpo"));
+  ASSERT_EQ(differs.outcome, Outcome::no_reading);
+  EXPECT_EQ(differs.causes.at(0).id, "release-unknown");
+  EXPECT_THAT(differs.message, HasSubstr("this is bnpo"));
+
+  const Staged staged(preference_pairs({.version = "0.28.0"}));
+  EXPECT_EQ(staged.verdict_on(preference({.beta = 0.5}, staged.pairs())).outcome,
+            Outcome::no_reading);
+}
+
+TEST(Variants, TheDefaultBatchShowsEachSettingThatAStepIgnores) {
+  const auto ignoring = [](const PolicyGradient& meant, const PolicyGradient& real) {
+    const Staged staged(rollout_groups(meant));
+    return staged.verdict_on(policy_gradient(real, staged.rollouts));
+  };
+  for (const auto& range : Weights{{-1, 1}, {0, 10}, {-INFINITY, 5}, {-5, INFINITY}}) {
+    expect_cause(ignoring(trl_rloo({.reward_clip_range = range}), trl_rloo()), "reward-clip");
+  }
+  expect_cause(ignoring(trl_grpo({.mask_truncated_completions = true}), trl_grpo()),
+               "truncation-mask");
+  for (const double delta : {1.1, 1.2, 1.5}) {
+    expect_cause(judged(trl_grpo({.delta = delta}), trl_grpo()), "dual-clip");
+  }
+}
+
 TEST(Variants, NameThePreferenceLossThatFits) {
   const Staged staged(preference_pairs({}));
   const Pairs pairs = staged.pairs();
