@@ -8,19 +8,33 @@ policy-gradient forms take completion lengths, and return raw weights.
 from collections.abc import Callable, Sequence
 
 from token_xray import _core
-from token_xray._objectives.from_lengths import dpo_sigmoid as dpo_sigmoid
-from token_xray._objectives.from_lengths import group_advantages as group_advantages
-from token_xray._objectives.from_lengths import group_policy_gradient as group_policy_gradient
-from token_xray._objectives.preference_and_rl import kto as kto
-from token_xray._objectives.preference_and_rl import policy_gradient as policy_gradient
-from token_xray._objectives.presets import preference as preference
-from token_xray._objectives.presets import trl_grpo as trl_grpo
-from token_xray._objectives.presets import trl_rloo as trl_rloo
-from token_xray._objectives.presets import verl as verl
-from token_xray._objectives.samplers import accelerate_shards as accelerate_shards
-from token_xray._objectives.samplers import copies as copies
-from token_xray._objectives.samplers import distributed_sampler as distributed_sampler
+from token_xray._objectives.from_lengths import dpo_sigmoid, group_advantages, group_policy_gradient
+from token_xray._objectives.preference_and_rl import kto, policy_gradient
+from token_xray._objectives.presets import preference, trl_grpo, trl_rloo, verl
+from token_xray._objectives.samplers import accelerate_shards, copies, distributed_sampler
 from token_xray._support.arguments import Normalized, Weights, integers
+
+__all__ = [
+    "accelerate_shards",
+    "copies",
+    "distributed_sampler",
+    "dpo_sigmoid",
+    "first_microbatch_only",
+    "group_advantages",
+    "group_policy_gradient",
+    "kto",
+    "labels_equal_to_pad_masked",
+    "mean_of_microbatch_means",
+    "per_rank_mean",
+    "policy_gradient",
+    "preference",
+    "sequence_mean",
+    "token_mean",
+    "trl_grpo",
+    "trl_rloo",
+    "verl",
+    "with_multiplicity",
+]
 
 
 def _form(name: str, lengths: Sequence[int], *arguments: object) -> Weights:

@@ -93,7 +93,7 @@ def verl(**settings: Setting) -> PolicyGradient:
         inner = _without({"rollout_correction"}, nested)
         if twice := sorted(inner.keys() & settings.keys()):
             raise TypeError(f"verl: {twice[0]} is given both in policy_loss and on its own.")
-        settings = _without({"policy_loss"}, settings) | inner
+        settings = {**_without({"policy_loss"}, settings), **inner}
     for name, inert in _VERL_PARTS_INERT.items():
         if isinstance(part := settings.get(name), Mapping):
             settings[name] = _without(inert, part)

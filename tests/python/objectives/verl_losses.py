@@ -1,7 +1,7 @@
 """Runs verl's own KL penalty, advantages and ppo_loss on the probe. See test_real_losses.py.
 
-The packages in STUBBED are not installed. verl imports them for its workers and servers, so empty modules stand
-in for them, and any call of those fails once the imports are over.
+The packages in STUBBED are not installed. verl imports them for its workers and servers, so empty
+modules stand in for them, and any call of those fails once the imports are over.
 """
 
 import dataclasses
