@@ -124,8 +124,7 @@ void TrialRecorder::begin_step(const OptimizerStep& step, const ProbeCondition& 
     return;
   }
   if (!open_.unreadable) open_.unreadable = why_unreadable(condition);
-  if (!added.empty() && !has_stepped() &&
-      !adds_the_gradient(history_.embedding(), added)) {
+  if (!added.empty() && !has_stepped() && !adds_the_gradient(history_.embedding(), added)) {
     open_.unreadable = reading_cause::weights_changed();
   }
   if (embedding) open_.embedding.emplace(embedding->gradient.begin(), embedding->gradient.end());

@@ -189,10 +189,11 @@ Checked checked_epoch(const Epoch& epoch, int epochs, std::optional<double> tole
     verdict.tolerance = std::max(verdict.tolerance, own.tolerance);
     verdict.max_deviation = std::max(verdict.max_deviation, own.max_deviation);
     // A fault that one update shows is no blind spot of the epoch.
-    if (u == 0) verdict.blind_spots = own.blind_spots;
-    std::erase_if(verdict.blind_spots, [&](const std::string& spot) {
-      return !std::ranges::count(own.blind_spots, spot);
-    });
+    for (const auto list : {&Verdict::blind_spots, &Verdict::hidden_by_lengths}) {
+      if (u == 0) verdict.*list = own.*list;
+      std::erase_if(verdict.*list,
+                    [&](const std::string& spot) { return !std::ranges::count(own.*list, spot); });
+    }
     if (own.outcome == Outcome::no_reading && verdict.passed()) {
       verdict.outcome = own.outcome;
       verdict.causes = own.causes;
@@ -216,7 +217,7 @@ Checked checked_epoch(const Epoch& epoch, int epochs, std::optional<double> tole
       if (cause.id == "leftover-microbatches") verdict.causes.push_back(cause);
     }
   }
-  if (!verdict.passed()) verdict.blind_spots.clear();
+  if (!verdict.passed()) verdict.blind_spots = verdict.hidden_by_lengths = {};
   const std::string weights = wrong.empty()
                                   ? "each is a token mean"
                                   : text(wrong.size() == 1 ? "update " : "updates ", listed(wrong),

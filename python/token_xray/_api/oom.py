@@ -7,7 +7,13 @@ from typing import Any
 
 from token_xray import _core
 from token_xray._ranks.peers import among_ranks
-from token_xray._results.report import Intended, Report, as_objective, raise_failure
+from token_xray._results.report import (
+    Intended,
+    Report,
+    as_objective,
+    raise_failure,
+    warn_of_lengths,
+)
 from token_xray._support.arguments import integers
 from token_xray._trials.measurements import Job, Step
 from token_xray._trials.oom_trial import FaultyTrial
@@ -38,6 +44,7 @@ class OomReport:
         __tracebackhide__ = True
         if not self.passed:
             raise_failure(self.message, lambda: _core.oom_panel(self._core))
+        warn_of_lengths(_core.hidden_by_lengths(self._core))
 
     def __bool__(self) -> bool:
         return self.passed

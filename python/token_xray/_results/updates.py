@@ -1,15 +1,13 @@
 """Updates as the probe's weights show them, beside the gradients that they were made from."""
 
 from token_xray import _core
-from token_xray._results.report import Intended, Report, as_objective, raise_failure
+from token_xray._results.report import Intended, Report, as_objective, require_pass
 from token_xray._support.arguments import integers
 
 
 def _require(checked: _core.Checked) -> _core.UpdateVerdict:
     __tracebackhide__ = True
-    if not checked.verdict.passed:
-        raise_failure(checked.verdict.message, lambda: _core.update_panel(checked))
-    return checked.verdict
+    return require_pass(checked.verdict, lambda: _core.update_panel(checked))
 
 
 class _Printable:

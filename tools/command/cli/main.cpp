@@ -20,6 +20,7 @@ void add_argument(CLI::App& app, const Argument& argument) {
           app.add_flag(argument.name, *value, argument.help);
         } else {
           app.add_option(argument.name, *value, argument.help)
+              ->check([](const std::string& given) { return given.empty() ? "it is empty." : ""; })
               ->required(!argument.name.starts_with('-'));
         }
       },
