@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "token_xray/sequences.hpp"
 #include "xray/support/format.hpp"
 #include "xray/support/require.hpp"
 #include "xray/verdict/diagnosis.hpp"
@@ -91,18 +92,22 @@ void add_resolution(const Comparison& comparison, const Weights& intended,
 
 }  // namespace
 
-std::vector<std::string> blind_spots(const Comparison& comparison, const Objective& intended) {
+void add_blind_spots(const Comparison& comparison, const Objective& intended, Verdict& verdict) {
   const Reading& reading = comparison.reading;
   const Comparison loose(reading, kMargin * comparison.tolerance);
-  std::vector<std::string> spots;
+  std::vector<std::string>& spots = verdict.blind_spots;
   if (reading.shape_only) spots.emplace_back("any common factor: the scale is unknown");
   const auto fits = [&](const Weights& weights) {
     return loose.against(weights, reading.shape_only ? loose.scale_of(weights) : 1).fits;
   };
   if (fits(intended::token_mean(reading.targets))) {
     const bool meant = intended.weights == intended::token_mean(reading.targets);
-    if (!meant) spots.emplace_back("a token mean");
-    add_reductions(loose, spots);
+    std::vector<std::string>& hidden = verdict.hidden_by_lengths;
+    if (!meant) hidden.emplace_back("a token mean");
+    add_reductions(loose, hidden);
+    spots.insert(spots.end(), hidden.begin(), hidden.end());
+    // A tolerance that the user has widened hides faults at the default lengths too.
+    if (std::ranges::equal(reading.lengths, default_lengths().values())) hidden.clear();
   }
   for (const auto* rivals : {&intended.rivals, &reading.rivals}) {
     for (const Rival& rival : *rivals) {
@@ -113,7 +118,6 @@ std::vector<std::string> blind_spots(const Comparison& comparison, const Objecti
   }
   add_resolution(comparison, intended.weights, spots);
   spots.insert(spots.end(), reading.blind_spots.begin(), reading.blind_spots.end());
-  return spots;
 }
 
 }  // namespace xray::detail

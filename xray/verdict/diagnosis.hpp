@@ -18,8 +18,8 @@ struct Diagnosis {
 /// Never empty: where nothing fits, the cause says so.
 Diagnosis diagnose(const Comparison& comparison, const Objective& intended);
 
-/// The known faults that would have passed as well.
-std::vector<std::string> blind_spots(const Comparison& comparison, const Objective& intended);
+/// Lists in a passing verdict the known faults that would have passed as well.
+void add_blind_spots(const Comparison& comparison, const Objective& intended, Verdict& verdict);
 
 /// The measurement reduced to one number per sequence, its level. Under a supervised objective
 /// that is the weight of each of its targets.

@@ -105,7 +105,7 @@ Verdict judge(const Reading& reading, const Objective& intended, std::optional<d
     if (const auto why = too_coarse(reading, intended.weights, scale))
       return undecided(verdict, *why);
     verdict.outcome = Outcome::pass;
-    verdict.blind_spots = blind_spots(comparison, intended);
+    add_blind_spots(comparison, intended, verdict);
     return verdict;
   }
   if (reading.findings.empty() && reading.residual <= verdict.tolerance &&
@@ -157,6 +157,7 @@ Verdict check_pure_rescaling(const Report& report, std::optional<double> toleran
       report, intended, tolerance ? std::max(angle, reading.tolerance) : reading.tolerance);
   if (verdict.passed()) {
     verdict.blind_spots = reading.blind_spots;
+    verdict.hidden_by_lengths.clear();
     verdict.message = detail::verdict_message(reading, intended, verdict);
   }
   return verdict;

@@ -135,6 +135,24 @@ TEST(BlindSpots, EqualLengthsHideAMeanOfMeans) {
                                      HasSubstr("per-rank mean")}));
 }
 
+TEST(BlindSpots, ThoseThatTheLengthsCauseAreListedApart) {
+  const auto verdict_at = [](const Lengths& lengths, Precision precision) {
+    Gradient gradient(lengths.values());
+    gradient.train(gradient.token_mean()).precision = precision;
+    return check_token_mean(gradient.report());
+  };
+  for (const Precision precision :
+       {Precision::float64, Precision::float32, Precision::float16, Precision::bfloat16}) {
+    const Verdict even = verdict_at({5, 5, 5, 5}, precision);
+    EXPECT_THAT(even.hidden_by_lengths, Contains("a mean of sequence means"));
+    EXPECT_THAT(even.hidden_by_lengths, testing::IsSubsetOf(even.blind_spots));
+    EXPECT_THAT(even.hidden_by_lengths, Contains(HasSubstr("in a single weight")).Times(0));
+    const Verdict usual = verdict_at(default_lengths(), precision);
+    EXPECT_THAT(usual.hidden_by_lengths, IsEmpty());
+    EXPECT_THAT(usual.blind_spots, testing::Each(HasSubstr("in a single weight")));
+  }
+}
+
 TEST(BlindSpots, AnEvenSplitHidesItsOwnMean) {
   Gradient gradient({3, 5, 9, 7});
   gradient.train(gradient.token_mean()).split = {{{0, 2}, {1, 3}}};

@@ -51,6 +51,8 @@ struct Verdict {
   Split groups;
   /// All of the above, for people.
   std::string message;
+  /// The blind spots that come from the measured lengths, and that the default lengths do not have.
+  std::vector<std::string> hidden_by_lengths;
 
   bool passed() const { return outcome == Outcome::pass; }
 };
