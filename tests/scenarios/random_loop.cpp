@@ -8,6 +8,7 @@
 #include "probe_model/probe_state.hpp"
 #include "probe_model/trial.hpp"
 #include "xray/ranks/merge_ranks.hpp"
+#include "xray/tracing/sequence_finder.hpp"
 
 namespace random_loop {
 namespace {
@@ -103,6 +104,8 @@ double factor(const Loop& loop, const std::vector<std::vector<Rows>>& dealt, int
   if (loop.fault == "count-unshifted") total += sequences;
   if (loop.fault == "count-positions") total = positions;
   if (loop.fault == "scale-off") total /= 1 + loop.amount;
+  // The first micro-batch of rank 0 may have no targets, and the fault is then drawn again.
+  if (loop.fault == "microbatch-off" && rank == 0 && pass == 0) total /= 1 + loop.amount;
   return loop.ranks * over(total);
 }
 
@@ -179,18 +182,21 @@ Loop right_loop(std::mt19937_64& random) {
   loop.layout = std::array{Loop::right, Loop::left, Loop::packed}[below(3)];
   loop.chunk = below(3) == 0 ? 2 + longest / 4 + below(longest) : 0;
   loop.upcasts = below(2) == 0;
-  loop.type = std::array{"float64", "float32", "float16", "bfloat16", "autocast"}[below(5)];
+  loop.type =
+      std::array{"float64", "float32", "float16", "bfloat16", "autocast", "autocast16"}[below(6)];
   xray::Options& options = loop.options;
   if (loop.type == "float32") options.dtype = torch::kFloat32;
   if (loop.type == "float16") options.dtype = torch::kFloat16;
   if (loop.type == "bfloat16") options.dtype = torch::kBFloat16;
   if (loop.type == "autocast") options.autocast = torch::kBFloat16;
+  if (loop.type == "autocast16") options.autocast = torch::kFloat16;
   if (below(3) == 0) {
     for (const int64_t length : loop.lengths) options.prompts.push_back(below(length));
   }
   options.adds_eos = below(4) == 0;
   options.label_smoothing = below(5) == 0 ? 0.1 : 0;
   options.seed = random();
+  loop.takes_means = below(3) == 0;
   return loop;
 }
 
@@ -203,9 +209,16 @@ Loop with_fault(Loop loop, std::mt19937_64& random) {
   return loop;
 }
 
+Loop with_small_factor(Loop loop, std::mt19937_64& random) {
+  loop.fault = random() % 2 == 0 ? "scale-off" : "microbatch-off";
+  loop.amount = random() % 3 == 0 ? 2e-3 : 2e-3 * std::pow(10, random() % 1000 / 1e3);
+  if (random() % 2 == 0) loop.amount *= -1;
+  return loop;
+}
+
 std::ostream& operator<<(std::ostream& out, const Loop& loop) {
-  return out << loop.type << (loop.upcasts ? " upcast" : "") << ", lengths "
-             << torch::IntArrayRef(loop.lengths) << ", prompts "
+  return out << loop.type << (loop.upcasts ? " upcast" : "") << (loop.takes_means ? " means" : "")
+             << ", lengths " << torch::IntArrayRef(loop.lengths) << ", prompts "
              << torch::IntArrayRef(loop.options.prompts) << ", " << loop.ranks << " ranks, micro "
              << loop.micro << ", layout " << loop.layout << ", chunk " << loop.chunk << ", EOS "
              << loop.options.adds_eos << ", smoothing " << loop.options.label_smoothing
@@ -229,7 +242,10 @@ Result run(const Loop& loop) {
       const Rows& rows = dealt[rank][pass];
       const double times = factor(loop, dealt, rank, pass);
       const std::vector<double> each = shares(loop, rows, bumped);
-      trial.run([&] { (summed_loss(loop, trial.probe(), rows, each) * times).backward(); });
+      const double count = loop.takes_means ? std::max(labels_in({rows}), 1.0) : 1;
+      trial.run([&] {
+        (summed_loss(loop, trial.probe(), rows, each) / count * (times * count)).backward();
+      });
       for (size_t t = 0; t < each.size() && (reduced || rank == 0); ++t) {
         if (rows.labels[t] == kIgnore) continue;
         trained[{rows.ids[t], rows.labels[t]}] += times * each[t] / (reduced ? loop.ranks : 1);
@@ -247,13 +263,18 @@ Result run(const Loop& loop) {
   const double error = error_of(loop, trial, trained);
   const bool reuses_ids = !trial.batch().unique_ids;
   if (loop.ranks == 1) return {detail::make_report(trial.read_now()), error, reuses_ids};
+  const detail::SequenceFinder finder(trial.batch());
   std::vector<std::string> parts;
   for (int rank = 0; rank < loop.ranks; ++rank) {
     std::vector<std::vector<int64_t>> fed;
     for (const Rows& rows : dealt[rank]) fed.push_back(rows.ids);
     detail::Reading reading = trial.read(held_by(rank, 0), held_by(rank, 1));
-    reading.split.clear();
+    // The trial has seen the passes of all ranks, and each rank reports only its own.
     reading.pass_positions.clear();
+    if (!reading.split.empty()) {
+      reading.split[0].clear();
+      for (const auto& ids : fed) reading.split[0].push_back(finder.find(ids));
+    }
     parts.push_back(detail::rank_part(reading, trial.batch(), fed));
   }
   return {detail::merge_ranks("run", parts), error, reuses_ids};

@@ -14,7 +14,7 @@ inline constexpr std::array kFaults{
     "never-reduced",  "divided-twice",   "count-unshifted", "count-positions", "dropped",
     "repeated",       "double-shift",    "missing-shift",   "lost-last",       "prompts-trained",
     "padding-scored", "first-scored",    "one-weight-off",  "scale-off",       "z-loss",
-    "smoothing",      "detached-head"};
+    "smoothing",      "detached-head",   "microbatch-off"};
 
 struct Loop {
   std::vector<int64_t> lengths;
@@ -26,6 +26,8 @@ struct Loop {
   /// Positions per call of the head. 0: all at once.
   int chunk = 0;
   bool upcasts = false;
+  /// Whether the loss is a micro-batch's mean times its share of the targets, and not a sum.
+  bool takes_means = false;
   std::string type;
   xray::Options options;
 
@@ -36,6 +38,8 @@ struct Loop {
 
 Loop right_loop(std::mt19937_64& random);
 Loop with_fault(Loop loop, std::mt19937_64& random);
+/// A factor on all weights or on one micro-batch, from 0.2% to 2% away from 1.
+Loop with_small_factor(Loop loop, std::mt19937_64& random);
 std::ostream& operator<<(std::ostream& out, const Loop& loop);
 
 struct Result {

@@ -7,31 +7,44 @@
 #include <map>
 
 #include "token_xray/verdict.hpp"
+#include "xray/report/reading.hpp"
 
 namespace random_loop {
 namespace {
 
-/// The largest error that the verdict's blind spots excuse for this fault.
-double excused(const xray::Verdict& verdict, const std::string& fault) {
+/// The largest error that the verdict's blind spots name, where their text holds these words.
+double named(const xray::Verdict& verdict, const std::string& words) {
   double bound = 0;
   for (const std::string& spot : verdict.blind_spots) {
-    const bool applies = spot.find("in a single weight") != std::string::npos ||
-                         (fault == "z-loss" && spot.find("z-loss") != std::string::npos);
-    if (applies) bound = std::max(bound, std::stod(spot.substr(spot.find("less than ") + 10)));
+    if (spot.find(words) == std::string::npos) continue;
+    const double size = std::stod(spot.substr(spot.find_first_of("0123456789")));
+    // The text has two digits.
+    bound = std::max(bound, 1.05 * (spot.find('%') == std::string::npos ? size : size / 100));
   }
   return bound;
+}
+
+/// The largest error above 0.2% that may pass, because a right loop could give the same gradient.
+double unavoidable(const Loop& loop, const Result& result, const xray::Verdict& verdict) {
+  const bool bfloat16 = loop.type == "bfloat16" || loop.type == "autocast";
+  // Where tokens share an id, one of them has only one entry of the gradient.
+  if (result.reuses_ids && loop.fault == "one-weight-off") return named(verdict, "single weight");
+  // A loss in bfloat16 rounds the fault with the right factor. In float16 that takes the several
+  // roundings of label smoothing.
+  const bool rounds = !loop.upcasts && (bfloat16 || loop.options.label_smoothing > 0);
+  return named(verdict, rounds ? "a factor within" : "equals the rounding of this batch's weights");
 }
 
 struct Tally {
   int right = 0;
   int caught = 0;
-  int blind = 0;
+  int unavoidable = 0;
   double worst_right = 0;
   double smallest_caught = INFINITY;
   double largest_passed = 0;
 };
 
-TEST(RandomLoops, RightOnesPassAndFaultsAreCaughtOrNamedAsBlindSpots) {
+TEST(RandomLoops, RightOnesPassAndFaultsAreCaught) {
   const char* asked = std::getenv("TOKEN_XRAY_PAIRS");
   const int pairs = asked == nullptr ? 250 : std::stoi(asked);
   std::map<std::string, Tally> tallies;
@@ -43,14 +56,17 @@ TEST(RandomLoops, RightOnesPassAndFaultsAreCaughtOrNamedAsBlindSpots) {
     ASSERT_LT(right.error, 1e-12) << loop;
     const xray::Verdict passed = xray::check_token_mean(right.report);
     EXPECT_TRUE(passed.passed()) << "seed " << seed << ": " << loop << "\n" << passed.message;
-    Tally& tally = tallies[loop.type + (right.reuses_ids ? ", reused ids" : ", unique ids")];
+    const bool half_loss = xray::detail::is_half(right.report.reading().precision) && !loop.upcasts;
+    Tally& tally = tallies[loop.type + (half_loss ? ", loss too" : "") +
+                           (right.reuses_ids ? ", reused ids" : ", unique ids")];
     tally.right += passed.passed();
     tally.worst_right = std::max(tally.worst_right, passed.max_deviation);
 
     // A fault that changes nothing in this loop, such as scored padding in a pack, is drawn again.
-    Loop faulty = with_fault(loop, random);
+    const auto draw = seed % 4 == 0 ? with_small_factor : with_fault;
+    Loop faulty = draw(loop, random);
     Result wrong = run(faulty);
-    while (wrong.error < 1e-12) wrong = run(faulty = with_fault(loop, random));
+    while (wrong.error < 1e-12) wrong = run(faulty = draw(loop, random));
     const xray::Verdict verdict = xray::check_token_mean(wrong.report);
     if (!verdict.passed()) {
       ++tally.caught;
@@ -60,9 +76,10 @@ TEST(RandomLoops, RightOnesPassAndFaultsAreCaughtOrNamedAsBlindSpots) {
     }
     tally.largest_passed = std::max(tally.largest_passed, wrong.error);
     // In the fine types, the step's own rounding blurs the edge of the tolerance by a few percent.
-    if (wrong.error <= 1.05 * verdict.tolerance) continue;
-    ++tally.blind;
-    EXPECT_LE(wrong.error, excused(verdict, faulty.fault))
+    const bool half = xray::detail::is_half(wrong.report.reading().precision);
+    if (wrong.error <= (half ? 0.999 * 2e-3 : 1.05 * verdict.tolerance)) continue;
+    ++tally.unavoidable;
+    EXPECT_LE(wrong.error, unavoidable(faulty, wrong, verdict))
         << "seed " << seed << ": " << faulty << "\n"
         << verdict.message;
   }
@@ -73,7 +90,7 @@ TEST(RandomLoops, RightOnesPassAndFaultsAreCaughtOrNamedAsBlindSpots) {
   for (const auto& [name, tally] : tallies) {
     std::printf("| %s | %d | %.1e | %d | %.1e | %.1e | %d |\n", name.c_str(), tally.right,
                 tally.worst_right, tally.caught, tally.smallest_caught, tally.largest_passed,
-                tally.blind);
+                tally.unavoidable);
   }
 }
 

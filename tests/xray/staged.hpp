@@ -32,7 +32,14 @@ class Gradient {
                     const xray::detail::DeclaredData& data = {})
       : batch(xray::detail::make_batch(xray::detail::make_layout("test", lengths, data))),
         planted(xray::detail::make_probe_weights(batch)),
-        summed(static_cast<size_t>(batch.vocab) * batch.vocab) {}
+        summed(static_cast<size_t>(planted.vocab) * planted.vocab) {}
+
+  Gradient& plant_for(xray::detail::Precision type) {
+    precision = type;
+    planted = xray::detail::make_probe_weights(batch, {type, type});
+    summed.assign(static_cast<size_t>(planted.vocab) * planted.vocab, 0);
+    return *this;
+  }
 
   /// Adds `weight` times the loss of predicting `target` from `input`.
   Gradient& train(int input, int target, double weight, const Loss& loss = {}) {
@@ -44,11 +51,11 @@ class Gradient {
     for (const double z : logits) {
       entropy -= std::exp(z / loss.temperature - lse) * (z / loss.temperature - lse);
     }
-    for (int b = 0; b < batch.vocab; ++b) {
+    for (int b = 0; b < planted.vocab; ++b) {
       const double log_p = logits[b] / loss.temperature - lse;
       const double p = std::exp(log_p);
-      const double label = (1 - loss.smoothing) * (b == target) + loss.smoothing / batch.vocab;
-      summed[input * batch.vocab + b] +=
+      const double label = (1 - loss.smoothing) * (b == target) + loss.smoothing / planted.vocab;
+      summed[input * planted.vocab + b] +=
           weight / loss.temperature *
           (p - label + 2 * loss.z_loss * lse * p + loss.entropy * p * (log_p + entropy));
     }

@@ -10,22 +10,23 @@ GradientRows::GradientRows(const Batch& batch, const ProbeWeights& planted, cons
       planted(planted),
       loss(loss),
       tensors(tensors),
-      width(tensors.embedding.size() / batch.vocab),
-      rows(batch.vocab),
+      vocab(planted.vocab),
+      type(std::max(tensors.stored, tensors.coarsest)),
+      width(tensors.embedding.size() / vocab),
+      rows(vocab),
       cell_of(batch.pairs.size()),
       roundoff_(facts(tensors.stored).roundoff),
       predictions_(predictions(planted, loss)) {
-  const Precision coarsest = std::max(tensors.stored, tensors.coarsest);
-  tolerance = tensors.tolerance.value_or(facts(coarsest).tolerance);
-  rough = 8 * facts(coarsest).roundoff;
-  underflow = coarsest == Precision::float16 ? 0x1p-25 * std::max(1.0, loss.temperature) : 0;
+  tolerance = tolerance_of(tensors);
+  rough = 8 * facts(type).roundoff;
+  underflow = type == Precision::float16 ? 0x1p-25 * std::max(1.0, loss.temperature) : 0;
   if (tensors.stored == Precision::float16) underflow *= std::max(1.0, planted.shrink);
   index_cells();
   weigh_cells();
 }
 
 std::vector<double> GradientRows::raw_row(int a) const {
-  const auto read = tensors.embedding.subspan(a * width, batch.vocab);
+  const auto read = tensors.embedding.subspan(a * width, vocab);
   std::vector<double> values(read.begin(), read.end());
   for (double& value : values) value *= planted.shrink;
   return values;
@@ -45,10 +46,10 @@ void GradientRows::index_cells() {
   }
   for (const int i : batch.layout.boundary_targets) ++rows[batch.ids(i).back()].tokens;
 
-  std::vector<std::vector<int>> by_input(batch.vocab);
+  std::vector<std::vector<int>> by_input(vocab);
   for (size_t t = 0; t < batch.pairs.size(); ++t) by_input[batch.pairs[t].input].push_back(t);
-  std::vector<int> place(batch.vocab, -1);
-  for (int a = 0; a < batch.vocab; ++a) {
+  std::vector<int> place(vocab, -1);
+  for (int a = 0; a < vocab; ++a) {
     auto& cells = rows[a].cells;
     cells.reserve(by_input[a].size());
     for (const int t : by_input[a]) {
@@ -66,7 +67,7 @@ void GradientRows::index_cells() {
 
 void GradientRows::weigh_cells() {
   const double kept = 1 - loss.label_smoothing;
-  for (int a = 0; a < batch.vocab; ++a) {
+  for (int a = 0; a < vocab; ++a) {
     Row& entry = rows[a];
     const std::vector<double> values = row(a);
     const auto& softmax = prediction(a).softmax;
@@ -81,7 +82,7 @@ void GradientRows::weigh_cells() {
     entry.mass = std::max(entry.mass, std::abs(entry.total));
     unit += entry.mass / batch.pairs.size();
   }
-  for (int a = 0; a < batch.vocab; ++a) {
+  for (int a = 0; a < vocab; ++a) {
     Row& entry = rows[a];
     // Weights of opposite sign in one cell hide each other's size.
     for (const Cell& cell : entry.cells) {

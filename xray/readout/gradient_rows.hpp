@@ -46,11 +46,12 @@ class GradientRows {
   /// Row a of the gradient with respect to the planted logits, and to the softmax's arguments.
   std::vector<double> raw_row(int a) const;
   std::vector<double> row(int a) const;
+  double entry(int a, int b) const { return tensors.embedding[a * width + b] * planted.shrink; }
   const Prediction& prediction(int a) const { return predictions_[planted.carrier[a]]; }
 
   /// The size of the softmax terms in cell (a, b).
   double soft(int a, int b) const {
-    return rows[a].mass * (prediction(a).softmax[b] + 2 * loss.label_smoothing / batch.vocab);
+    return rows[a].mass * (prediction(a).softmax[b] + 2 * loss.label_smoothing / vocab);
   }
 
   /// The most that rounding can change a cell's sum. Each addition loses at most a rounding of the
@@ -71,6 +72,9 @@ class GradientRows {
   const ProbeWeights& planted;
   const TokenLoss& loss;
   const Gradients& tensors;
+  int vocab;
+  /// The coarsest type that the gradient passed through.
+  Precision type;
   /// Columns in the embedding gradient.
   size_t width;
   double tolerance;

@@ -49,17 +49,16 @@ Coefficients solve(std::array<Column, kTerms> columns, Column values,
 std::optional<std::vector<Coefficients>> fit(const GradientRows& gradient,
                                              const std::vector<Term>& terms) {
   std::vector<Coefficients> fitted;
-  for (int a = 0; a < gradient.batch.vocab; ++a) {
+  for (int a = 0; a < gradient.vocab; ++a) {
     const Prediction& prediction = gradient.prediction(a);
     std::array<Column, kTerms> columns{};
     Column values{};
     for (int k = 0; k < kNeverTargets; ++k) {
       const int b = gradient.batch.first_sink() + k;
-      const double size = prediction.p[b] + gradient.loss.label_smoothing / gradient.batch.vocab;
+      const double size = prediction.p[b] + gradient.loss.label_smoothing / gradient.vocab;
       const Coefficients direction = directions(prediction, b);
       for (int i = 0; i < kTerms; ++i) columns[i][k] = direction[i] / size;
-      values[k] = gradient.tensors.embedding[a * gradient.width + b] * gradient.planted.shrink /
-                  prediction.slope[b] / size;
+      values[k] = gradient.entry(a, b) / prediction.slope[b] / size;
     }
     const Coefficients& solution = fitted.emplace_back(solve(columns, values, terms));
     const double relative = gradient.tolerance + gradient.drift(gradient.rows[a].tokens);
@@ -91,7 +90,7 @@ struct Slope {
 }  // namespace
 
 Explanation explain(const GradientRows& gradient) {
-  const int vocab = gradient.batch.vocab;
+  const int vocab = gradient.vocab;
   const int first_sink = gradient.batch.first_sink();
   auto fitted = fit(gradient, {kSoftmax});
   if (!fitted) fitted = fit(gradient, {kSoftmax, kSmoothing});

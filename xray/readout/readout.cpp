@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "xray/readout/precise_weights.hpp"
 #include "xray/readout/residual_check.hpp"
 #include "xray/readout/unintended_targets.hpp"
 #include "xray/report/reading_causes.hpp"
@@ -20,7 +21,8 @@ void take_weights(const GradientRows& gradient, const std::vector<Row>& rows, Re
       const auto [input, target] = gradient.batch.pairs[t];
       const Cell& cell = rows[input].cells[gradient.cell_of[t]];
       weight = cell.weight / cell.tokens;
-      reading.rounding[i] = std::max(reading.rounding[i], cell.noise / cell.tokens);
+      reading.rounding[i] =
+          std::max(reading.rounding[i], cell.noise / cell.tokens + gradient.tensors.underflow);
       if (cell.tokens > 1) pooled[{input, target}].push_back(t);
       ++t;
     }
@@ -36,6 +38,36 @@ Cause other_term(const std::string& id, const std::string& what, double measured
                declared == 0 ? "none" : rounded(declared), " was declared."),
           text("if that is meant, set ", option, " = ", rounded(measured),
                " in the options; otherwise correct the loss.")};
+}
+
+/// Replaces the weights of the tokens that have an input id of their own.
+void take_precise_weights(const GradientRows& gradient, Reading& reading) {
+  const PreciseWeights found = precise_weights(gradient);
+  reading.half_softmax = found.half_softmax;
+  if (const auto smoothing = apparent_smoothing(gradient, found.scatter)) {
+    // The entries in which smoothing outweighs p are off by its own relative change.
+    const double change = *smoothing - gradient.loss.label_smoothing;
+    reading.residual = std::max(std::abs(change / *smoothing), 2 * gradient.tolerance);
+    reading.terms.label_smoothing = *smoothing;
+    reading.residual_causes.push_back(other_term("label-smoothing", "label smoothing", *smoothing,
+                                                 gradient.loss.label_smoothing));
+    return;
+  }
+  if (found.misfit > gradient.tolerance) {
+    reading.residual = reading.terms.unexplained = found.misfit;
+    return;
+  }
+  if (std::ranges::none_of(found.rows, [](const auto& row) { return row.has_value(); })) return;
+  auto pair = gradient.batch.pairs.begin();
+  for (size_t i = 0; i < reading.weights.size(); ++i) {
+    auto& precise = reading.precise.emplace_back();
+    for (int t = 0; t < reading.targets[i]; ++t) {
+      const std::optional<RowWeight>& row = found.rows[(pair++)->input];
+      if (!row) continue;
+      reading.weights[i][t] = row->weight;
+      precise.push_back({t, row->error, reading.rounding[i] / std::abs(row->weight)});
+    }
+  }
 }
 
 /// Names the terms in which the step's loss differs from the declared one.
@@ -86,7 +118,7 @@ void read_other_loss(const GradientRows& gradient, Reading& reading) {
       reading.terms.padding = std::max(reading.terms.padding, std::abs(value) / gradient.unit);
     }
   }
-  locate_unintended(gradient.batch, found.unintended, reading);
+  locate_unintended(gradient, found.unintended, reading);
   name_terms(gradient, found, reading);
 }
 
@@ -123,6 +155,12 @@ double square_sum(std::span<const double> values) {
 
 }  // namespace
 
+double tolerance_of(const Gradients& gradients) {
+  // A type's tolerance is twice its worst error, so half of it is free for an added one.
+  const double usual = facts(std::max(gradients.stored, gradients.coarsest)).tolerance;
+  return gradients.tolerance.value_or(std::max(usual, usual / 2 + gradients.added_error));
+}
+
 Reading blank_reading(const Batch& batch) {
   Reading reading{.targets = batch.targets, .seen_lengths = batch.layout.lengths};
   for (size_t i = 0; i < batch.targets.size(); ++i) {
@@ -147,7 +185,7 @@ Reading read_gradients(const Batch& batch, const ProbeWeights& planted, const To
                        const Gradients& gradients) {
   Reading reading = blank_reading(batch);
   reading.precision = std::max(gradients.stored, gradients.coarsest);
-  reading.tolerance = gradients.tolerance.value_or(facts(reading.precision).tolerance);
+  reading.tolerance = tolerance_of(gradients);
   if (gradients.embedding.empty()) return without_reading(reading, reading_cause::no_gradient());
   const size_t whole = static_cast<size_t>(planted.vocab) * planted.hidden;
   require((gradients.embedding.size() == whole ||
@@ -171,6 +209,7 @@ Reading read_gradients(const Batch& batch, const ProbeWeights& planted, const To
     take_weights(gradient, gradient.rows, reading);
     if (loss.label_smoothing > 0 || loss.z_loss > 0) reading.terms = explain(gradient).terms;
     reading.terms.unexplained = found.logits;
+    if (is_half(gradient.type) && !gradients.tolerance) take_precise_weights(gradient, reading);
   } else {
     read_other_loss(gradient, reading);
   }

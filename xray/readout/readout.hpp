@@ -19,7 +19,13 @@ struct Gradients {
   Precision coarsest = Precision::float64;
   /// Replaces the tolerance that follows from the types.
   std::optional<double> tolerance;
+  /// For a gradient that was worked out from saved values: the relative and the absolute error that
+  /// this has added to each entry.
+  double added_error = 0;
+  double underflow = 0;
 };
+
+double tolerance_of(const Gradients& gradients);
 
 /// Takes O(V² + N) time.
 Reading read_gradients(const Batch& batch, const ProbeWeights& planted, const TokenLoss& loss,

@@ -45,8 +45,8 @@ double judge_head(const GradientRows& gradient, const std::vector<PooledCell>& p
         continue;
       }
       const auto& [value, slack, sum] = pooled[c * planted.vocab + b];
-      const double allowed =
-          slack + gradient.slack(sum) + sum.tokens * gradient.underflow * (planted.shrink - 1);
+      const double allowed = slack + gradient.slack(sum) +
+                             sum.tokens * gradient.underflow * std::max(planted.shrink - 1, 0.0);
       raise(worst,
             (std::abs(measured - value) - allowed) / std::max(sum.soft + sum.own, gradient.unit));
     }
@@ -57,7 +57,7 @@ double judge_head(const GradientRows& gradient, const std::vector<PooledCell>& p
 }  // namespace
 
 Residuals residuals_of(const GradientRows& gradient) {
-  const int vocab = gradient.batch.vocab;
+  const int vocab = gradient.vocab;
   const double kept = 1 - gradient.loss.label_smoothing;
   Residuals found;
   std::vector<PooledCell> pooled(kCarriers * vocab);

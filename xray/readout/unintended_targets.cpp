@@ -22,8 +22,8 @@ struct Origin {
   }
 };
 
-std::vector<Origin> origins(const Batch& batch, const std::vector<UnintendedPair>& pairs) {
-  const size_t vocab = batch.vocab;
+std::vector<Origin> origins(const Batch& batch, size_t vocab,
+                            const std::vector<UnintendedPair>& pairs) {
   std::vector<int> index_of(vocab * vocab, -1);
   for (size_t s = 0; s < pairs.size(); ++s) {
     index_of[pairs[s].pair.input * vocab + pairs[s].pair.target] = s;
@@ -73,10 +73,10 @@ std::vector<Origin> origins(const Batch& batch, const std::vector<UnintendedPair
 
 }  // namespace
 
-void locate_unintended(const Batch& batch, const std::vector<UnintendedPair>& pairs,
+void locate_unintended(const GradientRows& gradient, const std::vector<UnintendedPair>& pairs,
                        Reading& reading) {
   if (pairs.empty()) return;
-  const std::vector<Origin> found = origins(batch, pairs);
+  const std::vector<Origin> found = origins(gradient.batch, gradient.vocab, pairs);
   std::vector<int> order(pairs.size());
   std::array<UnintendedTotal, kKindNames.size()> totals;
   for (size_t s = 0; s < pairs.size(); ++s) {

@@ -23,6 +23,17 @@ struct UnintendedTotal {
   double weight = 0;
 };
 
+/// A weight that was read from a whole row of a half-precision gradient.
+struct PreciseWeight {
+  /// Its place among the targets of its sequence.
+  int target;
+  /// A bound on its relative error.
+  double error;
+  /// The sequence's `rounding` as it was read, relative to this weight. Whatever is added to that
+  /// later holds for this weight too.
+  double rounding;
+};
+
 struct Reading {
   std::vector<int> lengths;
   std::vector<int> targets;
@@ -34,6 +45,13 @@ struct Reading {
   /// Per sequence, the absolute error that summing into shared rows of the gradient may add to a
   /// weight.
   std::vector<double> rounding;
+  /// Per sequence, in a half type. Empty if no weight is known better than the tolerance.
+  std::vector<std::vector<PreciseWeight>> precise;
+  /// Whether the step may have computed its log-softmax, and so its loss, in the half type.
+  bool half_softmax = false;
+  /// A rate or a clipping factor that the step multiplied its gradient by, and that was divided out
+  /// again. In a half type, the rounding of that product stays in the weights.
+  double undone_factor = 1;
   /// Sets of targets, by flat index, that share a pair of ids, so that only their mean was read.
   std::vector<std::vector<int>> pooled;
 

@@ -61,6 +61,14 @@ Reading reading_from(const Json& json) {
   reading.weights = weights_from(json.at("weights"));
   for (const auto& row : reading.weights) reading.targets.push_back(row.size());
   json.at("rounding").get_to(reading.rounding);
+  for (const Json& row : json.value("precise", Json::array())) {
+    auto& precise = reading.precise.emplace_back();
+    for (const Json& weight : row) {
+      precise.push_back({whole(weight, "target"), weight.at("error"), weight.at("rounding")});
+    }
+  }
+  reading.half_softmax = json.value("halfSoftmax", false);
+  reading.undone_factor = json.value("undoneFactor", 1.0);
   whole(json, "pooled").get_to(reading.pooled);
   for (const Json& target : json.at("unintended")) {
     reading.unintended.push_back({target.at("kind"), whole(target, "sequence", -1),
@@ -128,6 +136,13 @@ void require_consistent(const Reading& reading) {
               std::ranges::none_of(reading.weights[i], [](double w) { return std::isnan(w); }),
           "a weight is missing");
   }
+  sound(reading.precise.empty() || reading.precise.size() == sequences,
+        "`precise` has another number of sequences");
+  for (size_t i = 0; i < reading.precise.size(); ++i) {
+    for (const auto& [target, error, rounding] : reading.precise[i]) {
+      sound(target < reading.targets[i] && error >= 0, "`precise` names a missing target");
+    }
+  }
   for (const auto& targets : reading.pooled) {
     for (const int t : targets) sound(t >= 0 && t < total, "`pooled` names a missing target");
   }
@@ -180,6 +195,14 @@ std::string Report::to_json() const {
                {"blindSpots", reading.blind_spots},
                {"notes", reading.notes}};
   json["weights"] = reading.weights;
+  for (const auto& row : reading.precise) {
+    Json& saved = json["precise"].emplace_back(Json::array());
+    for (const auto& [target, error, rounding] : row) {
+      saved.push_back({{"target", target}, {"error", error}, {"rounding", rounding}});
+    }
+  }
+  if (reading.half_softmax) json["halfSoftmax"] = true;
+  if (reading.undone_factor != 1) json["undoneFactor"] = reading.undone_factor;
   if (reading.objective) json["objective"] = *reading.objective;
   return detail::dump(json) + "\n";
 }

@@ -101,6 +101,7 @@ Reading only_sequences(const Reading& reading, const std::vector<int>& members) 
   part.runs = picked(reading.runs);
   part.weights = picked(reading.weights);
   part.rounding = picked(reading.rounding);
+  if (!reading.precise.empty()) part.precise = picked(reading.precise);
   for (Rival& rival : part.rivals) rival.weights = picked(rival.weights);
   for (UnintendedTarget& target : part.unintended) {
     if (target.sequence >= 0) target.sequence = row_of[target.sequence];

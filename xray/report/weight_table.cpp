@@ -29,7 +29,7 @@ int decimals_for(const Reading& reading, const Weights& intended) {
   double gap = 0;
   for (size_t i = 0; i < intended.size(); ++i) gap = std::max(gap, row_gap(reading, intended, i));
   gap *= reading.total_targets();
-  if (!(gap > reading.tolerance / 2)) return 2;
+  if (!(gap > (reading.precise.empty() ? reading.tolerance : kSmallestFactor) / 2)) return 2;
   return std::clamp(1 - std::floor(std::log10(gap) + 1e-6), 2.0, 12.0);
 }
 

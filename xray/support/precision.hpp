@@ -12,7 +12,8 @@ struct PrecisionFacts {
   std::string_view name;
   /// The largest relative error of one rounding.
   double roundoff;
-  /// The default tolerance on w · N: for the half types, about twice the worst right run.
+  /// The default tolerance on w · N. For the half types it is that of a weight which is read from a
+  /// single entry of the gradient, and about twice the worst right run.
   double tolerance;
 };
 
@@ -23,6 +24,12 @@ inline constexpr std::array<PrecisionFacts, 4> kPrecisions{{{"float64", 0x1p-53,
 
 inline const PrecisionFacts& facts(Precision type) { return kPrecisions[static_cast<int>(type)]; }
 inline bool is_half(Precision type) { return type >= Precision::float16; }
+
+/// The smallest factor, less 1, on all weights or on one micro-batch that a half type must show.
+inline constexpr double kSmallestFactor = 2e-3;
+
+/// The nearest number of this type, with ties to even and gradual underflow, but no overflow.
+double round_to(Precision type, double value);
 
 /// Throws std::invalid_argument for any other name than the four above.
 Precision precision_named(std::string_view name);

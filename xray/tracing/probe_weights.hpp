@@ -21,11 +21,12 @@ namespace xray::detail {
 
 inline constexpr int kCarriers = 7;
 inline constexpr int kFillers = 4;
-/// The final norm's epsilon: too small to move a mean square of 1 or more.
-inline constexpr double kNormEpsilon = 1e-20;
+/// The final norm's epsilon: too small to move the mean square, even at a `shrink` of 2^-20.
+inline constexpr double kNormEpsilon = 1e-30;
 
-/// Every value is exact in bfloat16 and float16.
+/// Every value is exact in float16 and, unless the probe is made for float16, in bfloat16.
 struct ProbeWeights {
+  /// V: the batch's ids, and then some that it does not use.
   int vocab = 0;
   int hidden = 0;
   /// [V] the carrier of each id: the number of its logit vector.

@@ -16,6 +16,9 @@ constexpr int kSpareIds = 1024;
 /// A sequence of two tokens has a single input id, so it can be recognised in a forward pass only
 /// if no other token has that id. This many such sequences get one.
 constexpr int kOwnFirstIds = 256;
+/// In a half type, only a token with an input id of its own has a precise weight. This many
+/// sequences, spread evenly over the batch, get one at their last target.
+constexpr int kOwnLastIds = 64;
 /// In a batch of up to this many sequences, each ends on an id of its own.
 constexpr int kOwnEndIds = 64;
 
@@ -111,11 +114,18 @@ void assign_reused_ids(Batch& batch, int first) {
         slots[t] = kOwn;
       }
     }
+    if (int64_t{i} * kOwnLastIds / sequences == (i + int64_t{1}) * kOwnLastIds / sequences)
+      continue;
+    for (int t = last - 1; t >= begin; --t) {
+      if (given(slots[t]) || !layout.scored[t + 1]) continue;
+      slots[t] = kOwn;
+      break;
+    }
   }
 
   Circuit circuit(std::ranges::count(slots, kTracer), layout.seed);
   const int first_spare = first + circuit.size();
-  const int first_end = first_spare + kSpareIds + kOwnFirstIds;
+  const int first_end = first_spare + kSpareIds + kOwnFirstIds + kOwnLastIds;
   int next_own = first_spare + kSpareIds;
   for (int32_t& slot : slots) {
     if (slot == kTracer) slot = first + circuit.next();
@@ -144,6 +154,9 @@ void assign_reused_ids(Batch& batch, int first) {
         slots[t] = first_end + i;
       } else if (before >= first && before < first_spare) {
         slots[t] = first_end + 2 * ends_after[before]++ + (before - first) % 2;
+      } else if (before >= first_spare + kSpareIds && t - 2 >= batch.starts[i]) {
+        // After an id of its own, the parity is that which the circuit would have had.
+        slots[t] = first_end + std::abs(slots[t - 2] + 1 - first) % 2;
       } else {
         slots[t] = first_end + (before < 0 ? 0 : ends_after[before]++ % kSpareIds);
       }

@@ -14,11 +14,13 @@ constexpr double kMargin = 1.5;
 constexpr int kLargestGroupTried = 8;
 
 /// Lists the wrong reductions that give the same weights as a token mean on this batch.
-void add_reductions(const Comparison& loose, std::vector<std::string>& spots) {
+void add_reductions(const Comparison& loose, const FactorCheck& factors,
+                    std::vector<std::string>& spots) {
   const Reading& reading = loose.reading;
   const std::vector<int>& targets = reading.targets;
   const int sequences = targets.size();
-  const RowLevels rows = row_levels(loose, intended::token_mean(targets));
+  const RowLevels rows = with_precise_levels(row_levels(loose, intended::token_mean(targets)),
+                                             factors, factors.resolution);
   const auto hides = [&](const Split& split, bool by_rank) {
     const Groups groups = groups_of(split, by_rank);
     std::vector<double> weights(sequences);
@@ -51,14 +53,50 @@ void add_reductions(const Comparison& loose, std::vector<std::string>& spots) {
     spots.push_back("a per-rank mean on " + listed(strides) + " ranks");
   }
   if (reading.shape_only) return;
-  if (1 / (loose.total + 1) <= loose.tolerance) spots.emplace_back("a count that is off by one");
-  if (sequences / (loose.total + sequences) <= loose.tolerance) {
+  const double hidden =
+      factors.result == FactorCheck::matches ? factors.resolution : loose.tolerance;
+  if (1 / (loose.total + 1) <= hidden) spots.emplace_back("a count that is off by one");
+  if (sequences / (loose.total + sequences) <= hidden) {
     spots.emplace_back("labels that are counted before the shift");
   }
 }
 
+/// Lists the factors above kSmallestFactor that a half type has left unchecked.
+void add_small_factors(const Comparison& comparison, const FactorCheck& factors, Verdict& verdict) {
+  const Reading& reading = comparison.reading;
+  if (!is_half(reading.precision)) return;
+  const auto add = [&](double size, const std::string& where, bool by_lengths) {
+    verdict.blind_spots.push_back(
+        text("a factor within ", rounded(100 * size, 2), "% of 1", where));
+    if (by_lengths) verdict.hidden_by_lengths.push_back(verdict.blind_spots.back());
+  };
+  const std::string_view type = facts(reading.precision).name;
+  if (factors.result == FactorCheck::skipped) {
+    return add(comparison.tolerance, text(", since the roundings in ", type, " were not averaged"),
+               false);
+  }
+  if (factors.half_loss) {
+    add(factors.resolution, text(", since the step computes its loss in ", type), false);
+  } else if (factors.noise_resolution > kSmallestFactor) {
+    add(factors.resolution, text(", from rounding in ", type), false);
+  } else if (factors.resolution > kSmallestFactor) {
+    add(factors.resolution, text(" that equals the rounding of this batch's weights to ", type),
+        true);
+  }
+  std::vector<int> unchecked;
+  const auto unread = [&](int i) { return std::isnan(factors.factors[i]); };
+  for (const auto& pass : groups_of(reading.split, false)) {
+    if (!std::ranges::all_of(pass, unread)) continue;
+    std::ranges::copy_if(pass, std::back_inserter(unchecked),
+                         [&](int i) { return reading.targets[i] > 0; });
+  }
+  if (!unchecked.empty() && !reading.objective) {
+    add(comparison.tolerance, " on the micro-batches of sequences " + listed(unchecked), true);
+  }
+}
+
 void add_resolution(const Comparison& comparison, const Weights& intended,
-                    std::vector<std::string>& spots) {
+                    const FactorCheck& factors, std::vector<std::string>& spots) {
   const Reading& reading = comparison.reading;
   const double floor = size_floor(intended);
   double rounding = 0;
@@ -76,8 +114,12 @@ void add_resolution(const Comparison& comparison, const Weights& intended,
   // An error may hide behind the allowance, and behind as much rounding of the other sign.
   if (is_half(reading.precision) || rounding > comparison.tolerance / 20) {
     const double own = 2 * facts(reading.precision).roundoff;
-    spots.push_back(text("an error of less than ",
-                         rounded(comparison.tolerance + 2 * (own + rounding), 2),
+    const bool all_precise =
+        factors.result == FactorCheck::matches &&
+        std::ranges::equal(reading.precise, reading.targets, {}, std::ranges::ssize);
+    const double size =
+        all_precise ? factors.resolution : comparison.tolerance + 2 * (own + rounding);
+    spots.push_back(text("an error of less than ", rounded(size, 2),
                          " in a single weight, from rounding in ", facts(reading.precision).name));
   }
   if (!faint.empty()) {
@@ -92,7 +134,8 @@ void add_resolution(const Comparison& comparison, const Weights& intended,
 
 }  // namespace
 
-void add_blind_spots(const Comparison& comparison, const Objective& intended, Verdict& verdict) {
+void add_blind_spots(const Comparison& comparison, const Objective& intended,
+                     const FactorCheck& factors, Verdict& verdict) {
   const Reading& reading = comparison.reading;
   const Comparison loose(reading, kMargin * comparison.tolerance);
   std::vector<std::string>& spots = verdict.blind_spots;
@@ -104,7 +147,7 @@ void add_blind_spots(const Comparison& comparison, const Objective& intended, Ve
     const bool meant = intended.weights == intended::token_mean(reading.targets);
     std::vector<std::string>& hidden = verdict.hidden_by_lengths;
     if (!meant) hidden.emplace_back("a token mean");
-    add_reductions(loose, hidden);
+    add_reductions(loose, factors, hidden);
     spots.insert(spots.end(), hidden.begin(), hidden.end());
     // A tolerance that the user has widened hides faults at the default lengths too.
     if (std::ranges::equal(reading.lengths, default_lengths().values())) hidden.clear();
@@ -116,7 +159,8 @@ void add_blind_spots(const Comparison& comparison, const Objective& intended, Ve
       if (spots.back().ends_with('.')) spots.back().pop_back();
     }
   }
-  add_resolution(comparison, intended.weights, spots);
+  add_small_factors(comparison, factors, verdict);
+  add_resolution(comparison, intended.weights, factors, spots);
   spots.insert(spots.end(), reading.blind_spots.begin(), reading.blind_spots.end());
 }
 

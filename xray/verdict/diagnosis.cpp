@@ -85,13 +85,50 @@ void add_normaliser(const Comparison& comparison, const Objective& intended, con
   if (grouping->scale != 1 && !other_targets) add_scale(grouping->scale, false);
 }
 
-void diagnose_weights(const Comparison& comparison, const Objective& intended, Diagnosis& found) {
+/// The cause of a common factor. Precise weights tell neighbouring counts apart, but a step that
+/// rounds its factor misses its own count by more than their error.
+Cause scale_cause(const Comparison& comparison, const FactorCheck& factors, double scale,
+                  bool counted) {
+  const Reading& reading = comparison.reading;
+  if (factors.result == FactorCheck::skipped || !factors.common) {
+    return diagnose_scale(reading, scale, scale_precision(comparison), counted);
+  }
+  const double rounding = facts(reading.precision).roundoff;
+  Cause cause = diagnose_scale(reading, factors.scale,
+                               factors.error + (factors.half_loss ? rounding : 0), counted);
+  if (cause.id != "common-scale" || std::abs(factors.scale - 1) < comparison.tolerance)
+    return cause;
+  return diagnose_scale(reading, factors.scale, scale_precision(comparison), counted);
+}
+
+/// Only the precise weights are off, and not all by one factor.
+void add_small_factors(const Comparison& comparison, const Objective& intended,
+                       const RowLevels& rows, const FactorCheck& factors, Diagnosis& found) {
+  const double rounding = factors.half_loss ? 2 * facts(comparison.reading.precision).roundoff : 0;
+  const auto grouping =
+      diagnose_groups(comparison.reading, with_precise_levels(rows, factors, rounding));
+  if (grouping && grouping->scale == 1 && grouping->cause.id != "token-mean") {
+    found.causes.push_back(
+        with_gap(grouping->cause, gap_of(comparison, intended.weights, rows, *grouping)));
+    found.groups = grouping->groups;
+    return;
+  }
+  found.causes.push_back({"unknown",
+                          text("no known fault fits: some weights are off by more than the ",
+                               rounded(100 * factors.error, 1), "% that rounding leaves of them."),
+                          "look for a factor on one micro-batch, and for a small z-loss."});
+}
+
+void diagnose_weights(const Comparison& comparison, const Objective& intended,
+                      const FactorCheck& factors, Diagnosis& found) {
   const Reading& reading = comparison.reading;
   const RowLevels rows = row_levels(comparison, intended.weights);
   const double scale = comparison.scale_of(intended.weights);
   const bool right = comparison.matches(intended.weights);
   if (reading.unintended_totals.empty()) {
-    if (right) return;
+    if (right && factors.result != FactorCheck::differs) return;
+    if (right && !factors.common)
+      return add_small_factors(comparison, intended, rows, factors, found);
     if (!comparison.against(intended.weights).fits &&
         add_rival(comparison, intended, false, found.causes)) {
       return;
@@ -99,8 +136,7 @@ void diagnose_weights(const Comparison& comparison, const Objective& intended, D
     if (const Fit fit = comparison.against(intended.weights, scale); fit.fits && scale != 0) {
       const bool counted = std::ranges::all_of(
           rows.wanted, [&](double w) { return std::abs(w * comparison.total - 1) < 1e-12; });
-      found.causes.push_back(
-          with_gap(diagnose_scale(reading, scale, scale_precision(comparison), counted), fit.gap));
+      found.causes.push_back(with_gap(scale_cause(comparison, factors, scale, counted), fit.gap));
       return;
     }
     if (add_rival(comparison, intended, true, found.causes)) return;
@@ -119,12 +155,13 @@ void diagnose_weights(const Comparison& comparison, const Objective& intended, D
 
 }  // namespace
 
-Diagnosis diagnose(const Comparison& comparison, const Objective& intended) {
+Diagnosis diagnose(const Comparison& comparison, const Objective& intended,
+                   const FactorCheck& factors) {
   const Reading& reading = comparison.reading;
   Diagnosis found;
   // One rank's own share of the weights would look like lost sequences and a wrong scale.
   if (std::ranges::count(reading.findings, "never-reduced", &Cause::id) == 0) {
-    diagnose_weights(comparison, intended, found);
+    diagnose_weights(comparison, intended, factors, found);
   }
   // Under another loss the weights are only estimates, so a failure to explain them says nothing.
   const bool unexplained = !(reading.terms.unexplained <= comparison.tolerance);

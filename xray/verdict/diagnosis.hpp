@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "xray/verdict/comparison.hpp"
+#include "xray/verdict/factor_check.hpp"
 
 namespace xray::detail {
 
@@ -16,10 +16,12 @@ struct Diagnosis {
 };
 
 /// Never empty: where nothing fits, the cause says so.
-Diagnosis diagnose(const Comparison& comparison, const Objective& intended);
+Diagnosis diagnose(const Comparison& comparison, const Objective& intended,
+                   const FactorCheck& factors);
 
 /// Lists in a passing verdict the known faults that would have passed as well.
-void add_blind_spots(const Comparison& comparison, const Objective& intended, Verdict& verdict);
+void add_blind_spots(const Comparison& comparison, const Objective& intended,
+                     const FactorCheck& factors, Verdict& verdict);
 
 /// The measurement reduced to one number per sequence, its level. Under a supervised objective
 /// that is the weight of each of its targets.
@@ -44,6 +46,10 @@ struct RowLevels {
 };
 
 RowLevels row_levels(const Comparison& comparison, const Weights& intended);
+
+/// The same with the levels of the precise weights, where there are any, and at least this slack
+/// relative to them.
+RowLevels with_precise_levels(RowLevels rows, const FactorCheck& factors, double least_slack);
 
 /// Targets that were trained although unintended, or were not trained at all.
 std::vector<Cause> diagnose_targets(const Reading& reading, const RowLevels& rows);

@@ -77,4 +77,13 @@ RowLevels row_levels(const Comparison& comparison, const Weights& intended) {
   return rows;
 }
 
+RowLevels with_precise_levels(RowLevels rows, const FactorCheck& factors, double least_slack) {
+  for (size_t i = 0; i < factors.factors.size(); ++i) {
+    if (std::isnan(factors.factors[i])) continue;
+    rows.level[i] = factors.factors[i] * rows.wanted[i];
+    rows.slack[i] = std::max(factors.errors[i], least_slack) * std::abs(rows.level[i]);
+  }
+  return rows;
+}
+
 }  // namespace xray::detail

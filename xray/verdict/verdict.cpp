@@ -70,6 +70,16 @@ std::optional<Cause> too_coarse(const Reading& reading, const Weights& intended,
   return std::nullopt;
 }
 
+Cause rounded_factor(const Reading& reading, const Verdict& verdict) {
+  const std::string_view type = facts(reading.precision).name;
+  return {"too-coarse",
+          text("the weights are off by up to ", rounded(verdict.max_deviation, 2),
+               "/N, but the step seems to round its factors to ", type,
+               ". That can be a fault, or several roundings of a right factor."),
+          "compute the loss and its factors in float32, from logits that are cast to it, or "
+          "measure in float32."};
+}
+
 Verdict undecided(Verdict verdict, Cause why) {
   verdict.outcome = Outcome::no_reading;
   verdict.causes = {std::move(why)};
@@ -97,22 +107,25 @@ Verdict judge(const Reading& reading, const Objective& intended, std::optional<d
                               agrees(Comparison(reading, kFloat32Rounding), intended.weights);
   if (off_by_float32 && weights_are_float32(reading)) verdict.tolerance = kFloat32Rounding;
   const Comparison comparison(reading, verdict.tolerance);
-  verdict.scale = comparison.scale_of(intended.weights);
+  const FactorCheck factors = given ? FactorCheck() : check_factors(reading, intended.weights);
+  verdict.scale = factors.common ? factors.scale : comparison.scale_of(intended.weights);
   const double scale = reading.shape_only ? verdict.scale : 1;
   verdict.max_deviation = comparison.against(intended.weights, scale).gap;
 
-  if (agrees(comparison, intended.weights)) {
+  if (agrees(comparison, intended.weights) && factors.result != FactorCheck::differs) {
+    if (factors.result == FactorCheck::undecided)
+      return undecided(verdict, rounded_factor(reading, verdict));
     if (const auto why = too_coarse(reading, intended.weights, scale))
       return undecided(verdict, *why);
     verdict.outcome = Outcome::pass;
-    add_blind_spots(comparison, intended, verdict);
+    add_blind_spots(comparison, intended, factors, verdict);
     return verdict;
   }
   if (reading.findings.empty() && reading.residual <= verdict.tolerance &&
       comparison.against(intended.weights, verdict.scale).fits) {
     if (const auto why = clipping(reading, verdict.scale)) return undecided(verdict, *why);
   }
-  Diagnosis diagnosis = diagnose(comparison, intended);
+  Diagnosis diagnosis = diagnose(comparison, intended, factors);
   const std::string& id = diagnosis.causes[0].id;
   if (off_by_float32 && (id == "unknown" || id == "unexplained" || id == "common-scale")) {
     return undecided(verdict,

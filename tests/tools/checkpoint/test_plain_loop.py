@@ -78,7 +78,13 @@ def test_a_fix_names_the_flag(plan, train):
 def test_finds_the_precision_itself(request, train, which, optimizer, types, precision):
     plan = request.getfixturevalue(which)
     right = plan.panel(train(plan, optimizer, lr=0.3, **types), "--lr", 0.3)
-    assert (right["verdict"], right["scaleKnown"], right["precision"]) == ("pass", True, precision)
+    small = plan.panel(train(plan, optimizer, lr=0.3, factor=0.998, **types), "--lr", 0.3)
+    assert (right["scaleKnown"], right["precision"]) == (True, precision)
+    # Adam in a half type rounds its own constants, so there a small factor cannot be told.
+    if optimizer == "AdamW" and "dtype" in types and precision == "bfloat16":
+        assert right["verdict"] != "fail"
+    else:
+        assert (right["verdict"], small["verdict"] == "pass") == ("pass", False)
     wrong = plan.panel(train(plan, optimizer, lr=0.3, fault="means", **types), "--lr", 0.3)
     assert wrong["cause"] == "microbatch-mean"
 
@@ -91,13 +97,11 @@ def test_a_move_that_float16_loses_gives_no_reading(plan, train):
 @BOTH
 @pytest.mark.parametrize("which", ["plan", "long_plan"])
 @pytest.mark.parametrize("frozen", [(), ("model.norm",), ("model.norm", "lm_head")])
-def test_clipping_leaves_the_shape(request, train, which, optimizer, frozen):
+def test_clipping_leaves_no_pass(request, train, which, optimizer, frozen):
     plan = request.getfixturevalue(which)
     settings = {"lr": 0.1, "clip": 0.01, "frozen": frozen}
-    trained = train(plan, optimizer, **settings)
-    right = plan.panel(trained, "--lr", 0.1)
-    assert (right["verdict"], right["scaleKnown"]) == ("pass", False)
-    assert "the scale is unknown, because the gradient was clipped" in right["notes"][0]
+    right = plan.panel(train(plan, optimizer, **settings), "--lr", 0.1)
+    assert (right["verdict"], right["cause"]) == ("no reading", "clipped")
     wrong = plan.panel(train(plan, optimizer, fault="means", **settings), "--lr", 0.1)
     assert wrong["cause"] == "microbatch-mean"
 
@@ -107,16 +111,16 @@ def test_clipping_in_half_precision_gives_no_reading(plan, train, optimizer):
     trained = train(plan, optimizer, lr=0.1, clip=0.01, autocast="bfloat16")
     panel = plan.panel(trained, "--lr", 0.1)
     assert (panel["verdict"], panel["cause"]) == ("no reading", "clipped")
-    assert plan.panel(trained)["verdict"] == "pass"
     miscounted = train(plan, optimizer, lr=0.1, clip=1.0, factor=48 / 56, autocast="bfloat16")
     assert plan.panel(miscounted, "--lr", 0.1)["cause"] == "count-before-shift"
 
 
 @BOTH
-def test_an_unknown_rate_leaves_the_shape(plan, train, optimizer):
-    done = plan.read(train(plan, optimizer, lr=3e-4))
-    assert done.returncode == 0
-    assert "the scale is unknown" in done.stdout
+def test_an_unknown_rate_leaves_no_pass(plan, train, optimizer):
+    for factor in [1, 4]:
+        done = plan.read(train(plan, optimizer, lr=3e-4, factor=factor))
+        assert done.returncode == 2
+        assert "no --lr was given" in done.stderr
     wrong = plan.panel(train(plan, optimizer, lr=3e-4, fault="means"))
     assert ([cause["id"] for cause in wrong["causes"]], wrong["scaleKnown"]) == (
         ["microbatch-mean"],
@@ -126,9 +130,11 @@ def test_an_unknown_rate_leaves_the_shape(plan, train, optimizer):
 
 
 def test_adam_shows_its_own_rate(plan, train):
-    panel = plan.panel(train(plan, "AdamW", lr=5e-4), "--lr", 1e-3)
-    assert (panel["verdict"], panel["scaleKnown"]) == ("pass", False)
-    assert "at a rate of 0.0005, not 0.001" in panel["notes"][0]
+    trained = train(plan, "AdamW", lr=1e-3, factor=4)
+    panel = plan.panel(trained, "--lr", 0.00099)
+    assert (panel["verdict"], panel["cause"]) == ("no reading", "unknown-rate")
+    assert "at a rate of 0.001, not 0.00099" in panel["causes"][0]["text"]
+    assert plan.panel(trained, "--lr", 1e-3)["cause"] == "accumulation-factor"
 
 
 @pytest.mark.parametrize("eps", [1e-9, 1e-6, 1.0])
@@ -169,7 +175,7 @@ def test_the_intent_is_declared(plan, train):
         (right, ("--z-loss", 0.01), "fail"),
         (right, ("--temperature", 2), "fail"),
         (train(plan, lr=0.1, factor=1.001), ("--tolerance", 0.01), "pass"),
-        (train(plan, lr=0.1, factor=1.001), ("--precision", "bfloat16"), "pass"),
+        (train(plan, lr=0.1, factor=1.0005), ("--precision", "bfloat16"), "pass"),
     ]:
         assert plan.panel(trained, "--lr", 0.1, *options)["verdict"] == verdict, options
 
@@ -183,8 +189,10 @@ def test_added_special_tokens_are_declared(request, train, which):
 
 
 @BOTH
-@pytest.mark.parametrize("saved", ["float32", "bfloat16"])
-@pytest.mark.parametrize("rate", [1e-6, 1.0])
+@pytest.mark.parametrize(
+    ("saved", "rate"),
+    [("float32", 1e-6), ("float32", 1.0), ("bfloat16", 1e-6), ("bfloat16", 1.0), ("float16", 0.1)],
+)
 def test_a_second_update_is_seen(plan, train, optimizer, saved, rate):
     """Also where the two would add up to the right weights."""
     for updates in [[plan.rows, plan.rows], [plan.rows[:5], plan.rows[5:]]]:
@@ -206,7 +214,6 @@ def test_no_move_is_named(plan, train):
         assert "Cause: " in done.stderr
 
 
-def test_a_frozen_head_is_a_blind_spot(plan, train):
-    for frozen in [[], ["lm_head"]]:
-        panel = plan.panel(train(plan, lr=0.1, frozen=frozen), "--lr", 0.1)
-        assert any("several updates" in spot for spot in panel["blindSpots"]) == bool(frozen)
+def test_a_frozen_head_gives_no_reading(plan, train):
+    panel = plan.panel(train(plan, lr=0.1, frozen=["lm_head"]), "--lr", 0.1)
+    assert (panel["verdict"], panel["cause"]) == ("no reading", "frozen-head")

@@ -123,7 +123,7 @@ TEST_P(Readout, SeesATermOnPadding) {
 }
 
 TEST_P(Readout, SaysSoWhenNothingExplainsTheGradient) {
-  gradient.train(mean).summed[ids[0][0] * gradient.batch.vocab + 8] += 0.01 * unit;
+  gradient.train(mean).summed[ids[0][0] * gradient.planted.vocab + 8] += 0.01 * unit;
   const Report report = gradient.report();
   EXPECT_GT(report.terms().unexplained, 1e-4);
   EXPECT_THAT(ids_of(check_token_mean(report)), Contains("unexplained"));

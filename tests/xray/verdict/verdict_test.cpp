@@ -22,9 +22,7 @@ Report one_weight_off(double error, Precision precision = Precision::float64) {
   Weights weights = kMean;
   weights[3][5] *= 1 + error;
   Gradient gradient;
-  gradient.precision = precision;
-  gradient.planted = detail::make_probe_weights(gradient.batch, {precision, precision});
-  return gradient.train(weights).report();
+  return gradient.plant_for(precision).train(weights).report();
 }
 
 TEST(Verdict, TheToleranceFollowsTheType) {
@@ -33,13 +31,14 @@ TEST(Verdict, TheToleranceFollowsTheType) {
                                              {Precision::float16, 4e-3},
                                              {Precision::bfloat16, 2e-2}}) {
     for (const double sign : {1, -1}) {
-      const Verdict within = check_token_mean(one_weight_off(sign * 0.9 * tolerance, precision));
+      // A half type reads a token with an id of its own from a whole row, to within 0.1%.
+      const bool half = detail::is_half(precision);
+      const double edge = half ? 1e-3 : tolerance;
+      const Verdict within = check_token_mean(one_weight_off(sign * 0.9 * edge, precision));
       EXPECT_TRUE(within.passed()) << within.message;
       EXPECT_EQ(within.tolerance, tolerance);
-      // The half types add an allowance for rounding, and say so.
-      const bool half = detail::is_half(precision);
       EXPECT_THAT(within.blind_spots, Contains(HasSubstr("in a single weight")).Times(half));
-      const double beyond = sign * (half ? 1.5 : 1.1) * tolerance;
+      const double beyond = sign * (half ? 2 : 1.1) * edge;
       EXPECT_FALSE(check_token_mean(one_weight_off(beyond, precision)).passed());
     }
   }
@@ -121,6 +120,16 @@ TEST(Verdict, AnUnknownScaleLeavesTheShapeToJudge) {
   EXPECT_EQ(judged(intended::sequence_mean(kTargets)).outcome, Outcome::fail);
 }
 
+TEST(Verdict, AHalfPrecisionReportOfVersion1KeepsItsTolerance) {
+  detail::Reading reading = one_weight_off(0.01, Precision::bfloat16).reading();
+  EXPECT_FALSE(check_token_mean(detail::make_report(reading)).passed());
+  reading.precise.clear();
+  const Verdict verdict =
+      check_token_mean(Report::from_json(detail::make_report(reading).to_json()));
+  EXPECT_TRUE(verdict.passed());
+  EXPECT_THAT(verdict.blind_spots, Contains(HasSubstr("a factor within 2%")));
+}
+
 TEST(BlindSpots, TheDefaultLengthsHaveNone) {
   Gradient gradient(default_lengths().values());
   const Verdict verdict = check_token_mean(gradient.train(gradient.token_mean()).report());
@@ -138,7 +147,7 @@ TEST(BlindSpots, EqualLengthsHideAMeanOfMeans) {
 TEST(BlindSpots, ThoseThatTheLengthsCauseAreListedApart) {
   const auto verdict_at = [](const Lengths& lengths, Precision precision) {
     Gradient gradient(lengths.values());
-    gradient.train(gradient.token_mean()).precision = precision;
+    gradient.plant_for(precision).train(gradient.token_mean());
     return check_token_mean(gradient.report());
   };
   for (const Precision precision :
@@ -161,7 +170,7 @@ TEST(BlindSpots, AnEvenSplitHidesItsOwnMean) {
 }
 
 TEST(BlindSpots, ACoarseTypeHidesACountThatIsOffByOne) {
-  Gradient gradient({3, 90, 20});
+  Gradient gradient({3, 1900, 20});
   gradient.train(gradient.token_mean()).precision = Precision::bfloat16;
   EXPECT_THAT(check_token_mean(gradient.report()).blind_spots, Contains(HasSubstr("off by one")));
 }

@@ -53,7 +53,7 @@ std::optional<Cause> perhaps_clipped(const Plan& plan, const Update& update, dou
           "clipped",
           text("the weights have the intended proportions at ", rounded(scale, 2),
                " of their size, and the gradient may be clipped to a norm of ", limit, "."),
-          "turn clipping off, train in float32, or leave out --lr to judge the shape."};
+          "turn clipping off, or train in float32."};
     }
   }
   return std::nullopt;
@@ -66,16 +66,13 @@ Reading read_update(const Plan& plan, const Batch& batch, const Update& update,
                                    {.embedding = update.summed,
                                     .stored = update.stored,
                                     .coarsest = update.coarsest,
-                                    .tolerance = intent.tolerance.value_or(update.tolerance)});
-  for (double& rounding : reading.rounding) rounding += update.underflow;
+                                    .tolerance = intent.tolerance,
+                                    .added_error = update.added_error,
+                                    .underflow = update.underflow});
+  reading.undone_factor = update.undone_factor;
   // It is that of the read columns alone, which no trainer clips by.
   reading.gradient_norm = 0;
   reading.blind_spots.emplace_back("the head's gradient, and terms that bypass the logits");
-  if (!update.head_moved || update.stored == Precision::float16) {
-    reading.blind_spots.push_back(
-        text("several updates that add up to the intended one, since ",
-             update.head_moved ? "float16 loses their trace" : "the head was not seen to move"));
-  }
   return reading;
 }
 
@@ -94,10 +91,45 @@ void take_scale(Update& update, const Reading& reading, const Weights& intended)
 std::string how_read(const Update& update, const Training& training) {
   const bool adam = update.optimizer == Optimizer::adam;
   std::string note = text("read as one ", adam ? "Adam" : "SGD", " step");
-  if (update.scale_unknown.empty()) {
+  if (!update.scale_unknown) {
     note += text(" at a rate of ", *training.rate, adam ? text(" with eps ", training.eps) : "");
   }
   return text(note, ", in ", facts(update.coarsest).name, ".");
+}
+
+Verdict verdict_on(const Report& report, const std::string& objective,
+                   std::optional<double> tolerance = {}) {
+  if (objective == "pure-rescaling") return check_pure_rescaling(report);
+  return check_weights(report, objective_named(objective, report), tolerance);
+}
+
+/// Why this verdict says more than the checkpoint shows.
+std::optional<Cause> doubt_about(const Verdict& verdict, const Report& report, const Update& update,
+                                 const Intent& intent) {
+  const Reading& reading = report.reading();
+  if (!verdict.passed()) {
+    // Adam's constants are rounded too, which scales the whole step in ways that we do not model.
+    if (!update.half_adam || !verdict_on(report, intent.objective, reading.tolerance).passed())
+      return std::nullopt;
+    return Cause{"too-coarse",
+                 text("the weights are off by up to ", rounded(verdict.max_deviation, 2),
+                      "/N, which can be a fault, or Adam's own rounding in ",
+                      facts(update.stored).name, "."),
+                 "train with SGD, or keep and save the weights in float32."};
+  }
+  if (update.scale_unknown) return update.scale_unknown;
+  if (update.doubt) return update.doubt;
+  if (!is_half(reading.precision) || intent.tolerance || intent.objective == "pure-rescaling")
+    return std::nullopt;
+  const FactorCheck factors =
+      check_factors(reading, objective_named(intent.objective, report).weights);
+  if (factors.result == FactorCheck::matches && factors.noise_resolution <= kSmallestFactor)
+    return std::nullopt;
+  return Cause{"too-coarse",
+               text("rounding in ", facts(reading.precision).name, " could hide a factor of ",
+                    1 + kSmallestFactor, " here."),
+               "make the plan with this release, compute the loss and save the weights in float32, "
+               "or give --tolerance. In float16, use a rate near 1 and fewer tokens."};
 }
 
 /// The core's fixes name the library's options, which `read` takes as flags.
@@ -135,21 +167,22 @@ Judgement judge(const Plan& plan, const Trained& trained, const Training& traini
     const Weights intended = objective_named(intent.objective, make_report(reading)).weights;
     const double scale = Comparison(reading, reading.tolerance).scale_of(intended);
     const bool half = is_half(reading.precision);
-    const bool small = scale > 0 && scale < 1 - reading.tolerance;
-    if (update.scale_unknown.empty() && small && !half &&
-        was_clipped(plan, update, reading, scale)) {
-      update.scale_unknown = "the gradient was clipped";
+    const double least = half ? kSmallestFactor / 2 : reading.tolerance;
+    const bool small = scale > 0 && scale < 1 - least;
+    if (!update.scale_unknown && small && !half && was_clipped(plan, update, reading, scale)) {
+      update.scale_unknown = {
+          "clipped", "the gradient was clipped, so the scale of the weights is unknown.",
+          "raise the limit to 1 or more, or turn clipping off, for the measurement."};
     }
-    if (!update.scale_unknown.empty()) {
+    if (update.scale_unknown) {
       take_scale(update, reading, intended);
       reading = read_update(plan, batch, update, intent);
       reading.shape_only = true;
-      reading.notes.push_back(text("the scale is unknown, because ", update.scale_unknown,
-                                   ". Only the shape of the weights is judged."));
+      reading.notes.push_back(update.scale_unknown->text);
     } else if (const Comparison comparison(reading, reading.tolerance);
-               std::abs(scale - 1) > reading.tolerance &&
-               comparison.against(intended, scale).fits) {
-      if (small && half && reading.residual <= reading.tolerance) {
+               std::abs(scale - 1) > least && comparison.against(intended, scale).fits) {
+      if (small && half && check_factors(reading, intended).result != FactorCheck::matches &&
+          reading.residual <= reading.tolerance) {
         if (auto why = perhaps_clipped(plan, update, scale))
           reading = without_reading(reading, *why);
       }
@@ -158,15 +191,18 @@ Judgement judge(const Plan& plan, const Trained& trained, const Training& traini
                update.optimizer == Optimizer::adam
                    ? "another --eps"
                    : "another --lr, from Nesterov momentum, which multiplies it by 1 + momentum,",
-               " and from clipping. Leave out --lr to judge the shape alone."));
+               " and from clipping."));
     }
     reading.notes.push_back(how_read(update, training));
   }
 
-  const Report report = make_report(std::move(reading));
+  Report report = make_report(reading);
+  Verdict verdict = verdict_on(report, intent.objective);
+  if (const auto doubt = doubt_about(verdict, report, update, intent)) {
+    report = make_report(without_reading(std::move(reading), *doubt));
+    verdict = verdict_on(report, intent.objective);
+  }
   const Objective objective = objective_named(intent.objective, report);
-  Verdict verdict = intent.objective == "pure-rescaling" ? check_pure_rescaling(report)
-                                                         : check_weights(report, objective);
   name_flags(verdict);
   return {report, verdict, weight_panel(report, objective, verdict)};
 }

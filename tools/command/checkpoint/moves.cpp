@@ -44,13 +44,28 @@ std::pair<double, double> Moves::largest() const {
   return {most.second, most.first};
 }
 
-bool Moves::head_moved() const {
+double Moves::largest_in_head() const {
+  double most = 0;
   for (int id = 0; trained_.head && id < plan_.planted.vocab; ++id) {
     for (int c = 0; c < kCarriers; ++c) {
-      if (trained_.head->at(id, columns_.update_flags + c) != 0) return true;
+      most = std::max(most, std::abs(trained_.head->at(id, columns_.update_flags + c)));
     }
   }
-  return false;
+  return most;
+}
+
+std::optional<Cause> Moves::hides_second_update() const {
+  if (!head_moved()) {
+    return Cause{
+        "frozen-head",
+        "the head did not move, or was not saved, so a second update would leave no trace.",
+        "train and save every parameter of the probe. In float16, use a rate near 1."};
+  }
+  // That trace is about the product of the head's move and the embedding's.
+  if (largest_in_head() * largest().first > 16 * underflow()) return std::nullopt;
+  return Cause{"too-coarse",
+               "at this rate, the saved type would lose the trace of a second update.",
+               "train with a larger rate, such as 1, or save in float32."};
 }
 
 bool Moves::moved_again() const {

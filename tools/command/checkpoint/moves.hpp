@@ -24,7 +24,9 @@ class Moves {
 
   /// Set unless the embedding is finite and has moved exactly once.
   std::optional<Cause> unreadable() const;
-  bool head_moved() const;
+  bool head_moved() const { return largest_in_head() > 0; }
+  /// Set if a second update would not have shown.
+  std::optional<Cause> hides_second_update() const;
 
   /// The coarsest type that holds every move, whatever the file's own type is.
   detail::Precision stored_type() const;
@@ -35,6 +37,7 @@ class Moves {
 
  private:
   bool moved_again() const;
+  double largest_in_head() const;
 
   const Plan& plan_;
   const Trained& trained_;

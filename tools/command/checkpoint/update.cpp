@@ -5,6 +5,7 @@
 
 #include "tools/command/checkpoint/moves.hpp"
 #include "tools/command/checkpoint/tensors.hpp"
+#include "xray/readout/readout.hpp"
 #include "xray/support/format.hpp"
 #include "xray/support/require.hpp"
 
@@ -45,7 +46,9 @@ Cause too_coarse(Precision stored) {
 
 Update undo_update(const Plan& plan, const Trained& trained, const Training& training) {
   const Moves moves(plan, trained);
-  Update update{.no_reading = moves.unreadable(), .head_moved = moves.head_moved()};
+  Update update{.no_reading = moves.unreadable(),
+                .head_moved = moves.head_moved(),
+                .doubt = moves.hides_second_update()};
   if (update.no_reading) return update;
   const auto unread = [&](Cause why) {
     update.no_reading = std::move(why);
@@ -59,10 +62,30 @@ Update undo_update(const Plan& plan, const Trained& trained, const Training& tra
   const auto [coarse, fine] = moves.largest();
   const bool adam = std::abs(fine - share * coarse) > 4 * (roundoff * fine + underflow);
   if (adam && fine == 0) return unread(other_optimizer());
-  const Curve curve{adam ? (1 / coarse - share / fine) / (1 - share) : 0};
+  Curve curve{adam ? (1 / coarse - share / fine) / (1 - share) : 0};
   update.optimizer = adam ? Optimizer::adam : Optimizer::sgd;
   update.coarsest = std::max({update.stored, moves.computed_type(adam), training.coarsest});
   const int roundings = adam ? kAdamRoundings : kSgdRoundings;
+  if (!training.rate) {
+    update.scale_unknown = {"unknown-rate",
+                            "no --lr was given, so the scale of the weights is unknown.",
+                            "give the learning rate of the update as --lr."};
+  } else if (adam && std::abs(curve.bend - 1 / *training.rate) * coarse >
+                         std::max(kRateSlack, roundings * roundoff)) {
+    update.scale_unknown = {
+        "unknown-rate",
+        text("Adam moved the weights at a rate of ", rounded(1 / curve.bend, 5), ", not ",
+             *training.rate, ", so the scale of the weights is unknown."),
+        "if a schedule sets that rate, give it as --lr. If Adam runs without bias correction, turn "
+        "that on, or train with SGD."};
+  } else if (is_half(update.stored)) {
+    // The rate is more exact than the two saved values that have confirmed it.
+    if (adam) curve.bend = 1 / *training.rate;
+    if (is_half(moves.computed_type(adam))) {
+      update.undone_factor = *training.rate / (adam ? training.eps : 1);
+      update.half_adam = adam;
+    }
+  }
 
   // Adam is read from the fine columns and SGD from the coarse ones; the others must agree.
   const int vocab = plan.planted.vocab;
@@ -95,21 +118,11 @@ Update undo_update(const Plan& plan, const Trained& trained, const Training& tra
   const double targets = batch_of(plan).pairs.size();
   mean_size /= 2 * targets;
   const double steepness = 1 / (1 - curve.bend * fine);
-  const double lost = steepness * (roundings * roundoff + 2 * underflow / mean_size);
-  // A type's tolerance is twice its worst error, so half of it is free for this.
-  const double usual = facts(update.coarsest).tolerance;
-  update.tolerance = std::max(usual, usual / 2 + lost);
-  if (!(update.tolerance <= kLargestTolerance)) return unread(too_coarse(update.stored));
+  update.added_error = steepness * (roundings * roundoff + 2 * underflow / mean_size);
+  const Gradients types{.coarsest = update.coarsest, .added_error = update.added_error};
+  if (!(tolerance_of(types) <= kLargestTolerance)) return unread(too_coarse(update.stored));
 
-  if (!training.rate) {
-    update.scale_unknown = "no --lr was given";
-  } else if (adam && std::abs(curve.bend - 1 / *training.rate) * coarse >
-                         std::max(kRateSlack, roundings * roundoff)) {
-    update.scale_unknown =
-        text("Adam moved the weights at a rate of ", rounded(1 / curve.bend, 5), ", not ",
-             *training.rate, ", as under a schedule or without bias correction");
-  }
-  const double per_move = update.scale_unknown.empty()
+  const double per_move = !update.scale_unknown
                               ? (adam ? training.eps / share : 1) / (*training.rate * kCoarseShare)
                               : 1 / (mean_size * targets);
   for (double& value : update.summed) value *= -per_move;

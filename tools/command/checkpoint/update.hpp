@@ -35,12 +35,18 @@ struct Update {
   double underflow = 0;
   detail::Precision stored = detail::Precision::float32;
   detail::Precision coarsest = detail::Precision::float32;
-  /// That of the coarsest type, unless saving and undoing the step has lost more.
-  double tolerance = 0;
+  /// The relative error that saving and undoing the step adds to each entry.
+  double added_error = 0;
+  /// What the step multiplied a half-precision gradient by, before that was rounded again.
+  double undone_factor = 1;
   Optimizer optimizer = Optimizer::sgd;
+  /// Whether Adam may have done its own arithmetic in a half type.
+  bool half_adam = false;
   bool head_moved = false;
-  /// Why `summed` is known only up to a positive factor. Empty if its scale is known.
-  std::string scale_unknown;
+  /// Set if `summed` is known only up to a positive factor.
+  std::optional<Cause> scale_unknown;
+  /// Set if right weights would not show that the run was right.
+  std::optional<Cause> doubt;
 };
 
 Update undo_update(const Plan& plan, const Trained& trained, const Training& training);

@@ -38,6 +38,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
 
   Tensor gradient = token_mean_gradient(plan);
   Trained trained{{{vocab, columns.hidden}, std::vector<double>(vocab * columns.hidden)}};
+  trained.head = trained.embedding;
+  trained.head->at(0, columns.update_flags) = rate;
   const auto any_of = [&](std::vector<double>& values) -> double& {
     return values[input.ConsumeIntegralInRange<size_t>(0, values.size() - 1)];
   };
@@ -57,7 +59,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
 
   const Judgement judged =
       judge(plan, trained, {.rate = rate_known ? std::optional(rate) : std::nullopt});
-  if (untouched && !judged.verdict.passed()) std::abort();
+  if (untouched && judged.verdict.outcome == xray::Outcome::fail) std::abort();
+  if (!rate_known && judged.verdict.passed()) std::abort();
   if (judged.verdict.passed() ? !std::isfinite(judged.verdict.max_deviation)
                               : judged.verdict.causes.empty()) {
     std::abort();

@@ -1,0 +1,158 @@
+// Factors far below the tolerance of a single entry, in every way of reaching a half type.
+#include "tests/probe_model/steps.hpp"
+
+#include "probe_model/trial.hpp"
+
+namespace {
+
+using namespace steps;
+using testing::Contains;
+using testing::HasSubstr;
+using xray::measure;
+
+const std::vector<xray::Options> kHalfTypes{{.dtype = torch::kBFloat16},
+                                            {.dtype = torch::kFloat16},
+                                            {.autocast = torch::kBFloat16},
+                                            {.autocast = torch::kFloat16}};
+const xray::Options kBfloat16 = kHalfTypes[0];
+const std::vector<int> kBeforeShift{60, 70, 50, 90};
+
+/// A token mean with a loss in float32, times `factor` on one sequence or, by default, on all.
+auto scaled(double factor, int only = -1) {
+  return [=](Probe& model, const Sequences& sequences) {
+    for (int i = 0; i < std::ssize(sequences); ++i) {
+      const torch::Tensor ids = row(sequences[i]);
+      const double share = only < 0 || only == i ? factor : 1;
+      (share * model.loss(ids, ids, {}, targets(sequences))).backward();
+    }
+  };
+}
+
+TEST(HalfTypes, AFactorOfAFifthOfAPercentFails) {
+  // None of these 1/N is 0.2% from its rounding to bfloat16.
+  for (const xray::Lengths& lengths : {xray::default_lengths(), xray::Lengths{1500, 2, 2599}}) {
+    for (const xray::Options& options : kHalfTypes) {
+      const xray::Verdict right = xray::check_token_mean(measure(scaled(1), lengths, options));
+      EXPECT_TRUE(right.passed()) << right.message;
+      EXPECT_THAT(right.blind_spots, Contains(HasSubstr("a factor within")).Times(0));
+      for (const double factor : {0.998, 1.002}) {
+        const auto common = xray::check_token_mean(measure(scaled(factor), lengths, options));
+        EXPECT_EQ(common.outcome, xray::Outcome::fail) << common.message;
+        EXPECT_NEAR(common.scale, factor, 5e-4);
+        const auto one = xray::check_token_mean(measure(scaled(factor, 1), lengths, options));
+        EXPECT_EQ(one.outcome, xray::Outcome::fail) << one.message;
+      }
+    }
+  }
+}
+
+TEST(HalfTypes, ACastInTheStepIsReadAsPrecisely) {
+  for (const double factor : {0.998, 1.0, 1.002}) {
+    const auto step = with_loss([&](const torch::Tensor& logits, const auto& labels) {
+      return factor * summed(logits.to(torch::kBFloat16).to(torch::kFloat32), labels);
+    });
+    EXPECT_EQ(cause(measure(step, xray::default_lengths())), factor == 1 ? "pass" : "common-scale");
+  }
+}
+
+TEST(HalfTypes, NamesACountBeforeTheShift) {
+  EXPECT_EQ(cause(measure(scaled(266.0 / 270), kBeforeShift, kBfloat16)), "count-before-shift");
+  const auto in_bfloat16 = with_loss(
+      [](const auto& logits, const auto& labels) { return 1.015 * summed(logits, labels); });
+  const xray::Report report = measure(in_bfloat16, xray::default_lengths(), kBfloat16);
+  EXPECT_EQ(xray::check_token_mean(report).outcome, xray::Outcome::fail);
+}
+
+TEST(HalfTypes, ARoundedFactorPassesButNothingBetween) {
+  // 1/253 is 129.518 / 2^15, which bfloat16 rounds up by 0.37%.
+  const double rounding = 130 * 253 / 32768.0;
+  const xray::Lengths lengths{200, 55};
+  const xray::Verdict rounded =
+      xray::check_token_mean(measure(scaled(rounding), lengths, kBfloat16));
+  EXPECT_TRUE(rounded.passed()) << rounded.message;
+  EXPECT_THAT(rounded.hidden_by_lengths, Contains(HasSubstr("equals the rounding")));
+  for (const double factor : {1.002, 1.005, 1 / rounding}) {
+    EXPECT_NE(cause(measure(scaled(factor), lengths, kBfloat16)), "pass") << factor;
+  }
+  const xray::Verdict half_loss = xray::check_token_mean(measure(token_mean, lengths, kBfloat16));
+  EXPECT_TRUE(half_loss.passed()) << half_loss.message;
+  EXPECT_THAT(half_loss.blind_spots, Contains(HasSubstr("computes its loss in bfloat16")));
+}
+
+TEST(HalfTypes, DividingTheGradientByTheCountPasses) {
+  const auto step = [](Probe& model, const Sequences& sequences) {
+    for (const auto& ids : sequences) model.loss(row(ids), row(ids), {}, 1).backward();
+    for (const torch::Tensor& parameter : model.parameters()) {
+      if (parameter.grad().defined()) parameter.grad().div_(targets(sequences));
+    }
+  };
+  // Next to a power of two, all products round the same way.
+  for (const int count : {31, 63, 127, 129, 171, 254, 255, 257, 258, 341, 511, 513}) {
+    EXPECT_EQ(cause(measure(step, {count - 3, 5}, kBfloat16)), "pass") << count;
+  }
+}
+
+TEST(HalfTypes, RightStepsWithOtherLossesPass) {
+  for (xray::Options options : kHalfTypes) {
+    for (const double temperature : {0.7, 2.0}) {
+      for (const bool upcasts : {false, true}) {
+        options.temperature = temperature;
+        const auto step = with_loss([&](const torch::Tensor& logits, const auto& labels) {
+          return summed((upcasts ? logits.to(torch::kFloat32) : logits) / temperature, labels);
+        });
+        for (const auto& lengths : {kShort, kLong}) {
+          EXPECT_EQ(cause(measure(step, lengths, options)), "pass") << temperature << upcasts;
+        }
+      }
+    }
+  }
+}
+
+TEST(HalfTypes, ASmallUndeclaredSmoothingIsNamed) {
+  const auto step = with_loss([](const torch::Tensor& logits, const auto& labels) {
+    return torch::cross_entropy_loss(logits.to(torch::kFloat32), labels, {}, at::Reduction::Sum,
+                                     -100, 0.002);
+  });
+  EXPECT_EQ(cause(measure(step, kShort, kBfloat16)), "label-smoothing");
+}
+
+TEST(HalfTypes, ASmallEntropyTermOrTemperatureDoesNotPass) {
+  for (const double size : {0.002, 0.005, 0.01}) {
+    const auto entropy = with_loss([&](const torch::Tensor& logits, const auto& labels) {
+      const torch::Tensor z = logits.to(torch::kFloat32);
+      return summed(z, labels) + size * (z.softmax(-1) * z.log_softmax(-1)).sum();
+    });
+    const auto tempered = with_loss([&](const torch::Tensor& logits, const auto& labels) {
+      return summed(logits.to(torch::kFloat32) / (1 + size), labels);
+    });
+    EXPECT_NE(cause(measure(entropy, kShort, kBfloat16)), "pass") << size;
+    EXPECT_NE(cause(measure(tempered, kShort, kBfloat16)), "pass") << size;
+  }
+}
+
+TEST(HalfTypes, ASavedReportIsJudgedAsPrecisely) {
+  for (const double factor : {1.0, 1.002}) {
+    const xray::Report report = measure(scaled(factor), xray::default_lengths(), kBfloat16);
+    EXPECT_EQ(cause(xray::Report::from_json(report.to_json())),
+              factor == 1 ? "pass" : "common-scale");
+  }
+}
+
+TEST(HalfTypes, AGradientThatIsMadeLargerReadsTheSame) {
+  for (const xray::Options& options :
+       {xray::Options{}, kHalfTypes[0], kHalfTypes[1], kHalfTypes[2], kHalfTypes[3]}) {
+    const bool float16 = options.dtype == torch::kFloat16 || options.autocast == torch::kFloat16;
+    for (const xray::Lengths& lengths : {xray::default_lengths(), xray::Lengths(kLong)}) {
+      for (const double factor : {1.0, 1.01}) {
+        xray::detail::Trial trial("test", xray::detail::layout_of("test", lengths, options),
+                                  options, float16 ? 0x1p-10 : 0x1p-20);
+        trial.run([&] { scaled(factor)(trial.probe(), trial.batch().sequences); });
+        const xray::Verdict verdict =
+            xray::check_token_mean(xray::detail::make_report(trial.read_now()));
+        EXPECT_EQ(verdict.passed(), factor == 1) << verdict.message;
+      }
+    }
+  }
+}
+
+}  // namespace
