@@ -118,7 +118,7 @@ void Trial::run(const std::function<void()>& body) {
   const c10::InferenceMode not_inference(false);
   const BackwardTypes types(coarsest_);
   std::optional<AllocatorTap> tap;
-  if (batch_.layout.slots.size() * batch_.vocab * sizeof(double) >= kLargeTensor) {
+  if (batch_.layout.slots.size() * planted_.vocab * sizeof(double) >= kLargeTensor) {
     tap.emplace(recycle_large_tensors());
   }
   const torch::Tensor& embedding = parameters_[embedding_];

@@ -29,8 +29,8 @@ struct GradientHandling {
 
   /// In float16, a second run multiplies the gradient by this in a hook. Otherwise 0.
   double float16_gain = 0;
-  /// The factor of clipping that has been divided out of the weights.
-  double undone = 1;
+  /// Whether clipping acted in the first run, and has been divided out of the weights.
+  bool clipping_undone = false;
 };
 
 }  // namespace xray::detail

@@ -47,6 +47,17 @@ Reading reading_from(detail::SavedMembers& saved) {
   reading.weights = weights_from(saved.at("weights"));
   for (const auto& row : reading.weights) reading.targets.push_back(row.size());
   saved.at("rounding").get_to(reading.rounding);
+  if (saved.has("precise")) {
+    for (const Json& row : saved.at("precise")) {
+      auto& precise = reading.precise.emplace_back();
+      for (const Json& weight : row) {
+        precise.push_back(
+            {saved.whole(weight.at("target")), weight.at("error"), weight.at("rounding")});
+      }
+    }
+  }
+  if (saved.has("halfSoftmax")) saved.at("halfSoftmax").get_to(reading.half_softmax);
+  if (saved.has("undoneFactor")) saved.at("undoneFactor").get_to(reading.undone_factor);
   saved.whole("pooled").get_to(reading.pooled);
   for (const Json& target : saved.at("unintended")) {
     reading.unintended.push_back({target.at("kind"), saved.whole(target.at("sequence"), -1),
@@ -116,6 +127,13 @@ void require_consistent(const Reading& reading) {
                std::ranges::none_of(reading.weights[i], [](double w) { return std::isnan(w); }),
            "a weight is missing");
   }
+  expect(reading.precise.empty() || reading.precise.size() == sequences,
+         "`precise` has another number of sequences");
+  for (size_t i = 0; i < reading.precise.size(); ++i) {
+    for (const auto& [target, error, rounding] : reading.precise[i]) {
+      expect(target < reading.targets[i] && error >= 0, "`precise` names a missing target");
+    }
+  }
   for (const auto& targets : reading.pooled) {
     for (const int t : targets) expect(t >= 0 && t < total, "`pooled` names a missing target");
   }
@@ -168,6 +186,14 @@ std::string Report::to_json() const {
                {"blindSpots", reading.blind_spots},
                {"notes", reading.notes}};
   json["weights"] = reading.weights;
+  for (const auto& row : reading.precise) {
+    Json& saved = json["precise"].emplace_back(Json::array());
+    for (const auto& [target, error, rounding] : row) {
+      saved.push_back({{"target", target}, {"error", error}, {"rounding", rounding}});
+    }
+  }
+  if (reading.half_softmax) json["halfSoftmax"] = true;
+  if (reading.undone_factor != 1) json["undoneFactor"] = reading.undone_factor;
   if (reading.objective) json["objective"] = *reading.objective;
   return detail::dump(json) + "\n";
 }

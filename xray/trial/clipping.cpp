@@ -176,7 +176,8 @@ class ClippingJudge {
     for (UnintendedTarget& target : first_.unintended) target.weight /= factor;
     for (auto& [kind, total] : first_.unintended_totals) total.weight /= factor;
     first_.gradient_norm /= factor;
-    first_.handling.undone = factor;
+    first_.undone_factor *= factor;
+    first_.handling.clipping_undone = true;
     first_.notes.push_back(
         text("Clipping scaled the gradient by ", rounded(factor), "; this was undone."));
   }

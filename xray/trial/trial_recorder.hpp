@@ -89,7 +89,7 @@ class TrialRecorder {
                 std::optional<double> tolerance, const std::optional<LoopOptions>& updating = {});
 
   int embedding_sample_start() const { return batch_.first_sink(); }
-  int head_sample_start() const { return batch_.vocab; }
+  int head_sample_start() const { return planted_.vocab; }
 
   /// A forward pass with gradients on.
   void forward(std::span<const int64_t> ids);

@@ -123,6 +123,7 @@ bool UpdateRecorder::saw_change(const Matrices& now, const Conditions& condition
   if (!change) return false;
   UpdateRecord record = open_record(conditions);
   read_change(*change, conditions, record);
+  record.applied.undone_factor = rates.embedding;
   record.applied.findings = std::move(findings);
   close(std::move(record));
   return true;

@@ -152,7 +152,7 @@ Cause diagnose_scale(const Reading& reading, double scale, double precision, boo
 }
 
 std::optional<Cause> clipping(const Reading& reading, double scale) {
-  if (reading.handling.undone != 1 && scale > 0) {
+  if (reading.handling.clipping_undone && scale > 0) {
     return Cause{"clipped",
                  text("before it was clipped, the gradient was ", rounded(scale, 4),
                       " times the intended one. That is a fault, unless the multiplication that "
