@@ -270,8 +270,10 @@ bool Trial::on_write(std::string_view name, c10::ArrayRef<const c10::IValue> arg
                       recorder_.embedding_sample_start(), TrialRecorder::kSampleColumns);
   const Doubles gradient(i == embedding_ || i == head_ ? parameters_[i].grad() : torch::Tensor());
   OptimizerStep step{.others = {names_[i]}, .inferred = true, .added = added};
-  if (i == embedding_) step.embedding = {gradient};
-  if (i == head_) step.head = {gradient};
+  const ParameterStep own{.gradient = gradient,
+                          .ascends = arguments.back().toScalar().toDouble() > 0};
+  if (i == embedding_) step.embedding = own;
+  if (i == head_) step.head = own;
   recorder_.begin_step(step, condition());
   return true;
 }

@@ -145,7 +145,7 @@ TEST(HalfTypes, AGradientThatIsMadeLargerReadsTheSame) {
     for (const xray::Lengths& lengths : {xray::default_lengths(), xray::Lengths(kLong)}) {
       for (const double factor : {1.0, 1.01}) {
         xray::detail::Trial trial("test", xray::detail::layout_of("test", lengths, options),
-                                  options, float16 ? 0x1p-10 : 0x1p-20);
+                                  options, {}, {.shrink = float16 ? 0x1p-10 : 0x1p-20});
         trial.run([&] { scaled(factor)(trial.probe(), trial.batch().sequences); });
         const xray::Verdict verdict =
             xray::check_token_mean(xray::detail::make_report(trial.read_now()));

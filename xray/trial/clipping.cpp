@@ -108,7 +108,7 @@ class ClippingJudge {
       return refuse(not_repeatable("that run gave no reading: " + second_.no_reading->text));
     }
     if (large_.opaque) judge_weights();
-    if (first_.findings.empty() && !first_.no_reading && large_.followed) judge_order();
+    if (first_.findings.empty() && !first_.no_reading) judge_order();
     if (!first_.no_reading && acts_in_both) undo();
   }
 
@@ -148,7 +148,8 @@ class ClippingJudge {
     const auto clip = std::ranges::find_if_not(large_.factors, is_constant);
     double scale = 1;
     for (auto later = clip; later != large_.factors.end(); ++later) {
-      if (is_constant(*later)) scale /= *later;
+      // An update by hand may multiply the gradient by its learning rate.
+      if (is_constant(*later) && differ(*later, first_.undone_factor)) scale /= *later;
     }
     const double real_limit = total_norm(second_);
     const double limit = real_limit * scale;
