@@ -137,7 +137,7 @@ void Trial::run(const std::function<void()>& body) {
         const std::lock_guard lock(mutex_);
         recorder_.embedding_seen(Doubles(parameters_[embedding_],
                                          recorder_.embedding_sample_start(),
-                                         TrialRecorder::kSampleColumns));
+                                         recorder_.sample_columns()));
         report_sample(&TrialRecorder::gradient_seen);
       });
   body();
@@ -190,10 +190,10 @@ bool Trial::is_as_planted(size_t parameter) const {
 }
 
 void Trial::report_sample(void (TrialRecorder::*event)(const Matrices&)) {
-  constexpr int kColumns = TrialRecorder::kSampleColumns;
+  const int columns = recorder_.sample_columns();
   (recorder_.*
-   event)({Doubles(parameters_[embedding_].grad(), recorder_.embedding_sample_start(), kColumns),
-           Doubles(parameters_[head_].grad(), recorder_.head_sample_start(), kColumns)});
+   event)({Doubles(parameters_[embedding_].grad(), recorder_.embedding_sample_start(), columns),
+           Doubles(parameters_[head_].grad(), recorder_.head_sample_start(), columns)});
 }
 
 void Trial::on_forward(const torch::Tensor& input_ids) {
@@ -267,7 +267,7 @@ bool Trial::on_write(std::string_view name, c10::ArrayRef<const c10::IValue> arg
   report_sample(&TrialRecorder::gradient_seen);
   const bool sampled = adds && i == embedding_ && arguments[1].toTensor().dim() == 2;
   const Doubles added(sampled ? arguments[1].toTensor() : torch::Tensor(),
-                      recorder_.embedding_sample_start(), TrialRecorder::kSampleColumns);
+                      recorder_.embedding_sample_start(), recorder_.sample_columns());
   const Doubles gradient(i == embedding_ || i == head_ ? parameters_[i].grad() : torch::Tensor());
   OptimizerStep step{.others = {names_[i]}, .inferred = true, .added = added};
   const ParameterStep own{.gradient = gradient,

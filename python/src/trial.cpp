@@ -76,18 +76,19 @@ const Binder binder(80, [](nb::module_& module) {
   const auto head = nb::arg("head").none();
   const auto condition = nb::arg("condition");
   using Recorder = TrialRecorder;
-  module.attr("SAMPLE_COLUMNS") = Recorder::kSampleColumns;
   nb::class_<Recorder>(module, "TrialRecorder")
       .def(nb::init<const Batch&, const ProbeWeights&, TokenLoss, std::optional<double>,
                     const std::optional<LoopOptions>&>(),
            nb::arg("batch"), nb::arg("planted"), nb::arg("loss"), nb::arg("tolerance").none(),
            nb::arg("updating").none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def_prop_ro("sample_columns", &Recorder::sample_columns)
       .def_prop_ro("embedding_sample_start", &Recorder::embedding_sample_start)
       .def_prop_ro("head_sample_start", &Recorder::head_sample_start)
       .def("forward", [](Recorder& self, const std::vector<int64_t>& ids) { self.forward(ids); })
       .def("begin_backward", with_arrays(&Recorder::begin_backward), embedding, head)
       .def("end_backward", with_arrays(&Recorder::end_backward), embedding, head)
       .def("gradient_seen", with_arrays(&Recorder::gradient_seen), embedding, head)
+      .def("clip", &Recorder::clip)
       .def("gradient_read", &Recorder::gradient_read, nb::arg("in_backward"))
       .def(
           "begin_step",

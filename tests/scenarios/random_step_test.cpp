@@ -51,7 +51,7 @@ struct RandomStep {
     std::unique_ptr<Optimizer> made;
     if (adam) made = std::make_unique<AdamW>(parameters);
     if (!adam) made = std::make_unique<SGD>(parameters, 1.0);
-    if (fault == "ascent") made->param_groups()[0].options().set_lr(-1);
+    if (fault == "ascent") made->param_groups()[0].options().set_lr(-0.5);
     return made;
   }
 

@@ -14,7 +14,7 @@ namespace xray::detail {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GradientHandling, touched, opaque, followed, before_complete,
                                    factors, clipped_by_value, head_over_embedding, after_step,
-                                   other_norm, float16_gain)
+                                   clipped_nothing, other_norm, float16_gain)
 
 namespace {
 
@@ -254,6 +254,7 @@ GradientHandling merged_handling(const std::vector<Part>& parts) {
     const GradientHandling& own = part.reading.handling;
     all.touched |= own.touched;
     all.clipped_by_value |= own.clipped_by_value;
+    all.clipped_nothing &= own.clipped_nothing;
     all.before_complete *= own.before_complete;
     all.after_step *= own.after_step;
     all.float16_gain = std::min(all.float16_gain, own.float16_gain);

@@ -24,6 +24,8 @@ struct GradientHandling {
   double head_over_embedding = 1;
   /// The product of the factors that it got after the optimizer step.
   double after_step = 1;
+  /// Whether the step clips only at times when there is no gradient.
+  bool clipped_nothing = false;
   /// The norm of the gradients of all parameters but the embedding and the head.
   double other_norm = 0;
 

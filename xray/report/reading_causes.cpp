@@ -63,6 +63,11 @@ Cause ascent() {
           "turn maximize off, and keep the learning rate above 0."};
 }
 
+Cause stepped_twice(const std::string& name) {
+  return {"stepped-twice", name + " is stepped twice with one gradient, as by two optimizers.",
+          "give each parameter to exactly one optimizer."};
+}
+
 Cause not_in_optimizer(const std::vector<std::string>& names) {
   constexpr size_t kShown = 4;
   std::string list;

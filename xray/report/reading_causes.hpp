@@ -19,6 +19,7 @@ Cause undeclared_float16();
 Cause several_updates(int updates);
 Cause gradient_never_applied();
 Cause ascent();
+Cause stepped_twice(const std::string& name);
 /// `names` lists the parameters.
 Cause not_in_optimizer(const std::vector<std::string>& names);
 

@@ -35,6 +35,13 @@ Cause clipped_after_step() {
           "clip before the optimizer step."};
 }
 
+Cause clipped_nothing() {
+  return {"clipped-after-step",
+          "the step clips when there is no gradient, after zero_grad or before backward, so the "
+          "update is never clipped.",
+          "clip between the last backward pass and the optimizer step."};
+}
+
 Cause clipped_per_parameter() {
   return {
       "clipped-per-parameter",
@@ -93,6 +100,7 @@ class ClippingJudge {
   void judge() {
     if (differ(large_.before_complete, small_.before_complete)) return fail(clipped_early());
     if (differ(large_.after_step, small_.after_step)) return fail(clipped_after_step());
+    if (large_.clipped_nothing && large_.factors == small_.factors) return fail(clipped_nothing());
     if (small_.clipped_by_value) {
       return refuse(unclear_clipping("clipping by value changed even the probe's small gradient.",
                                      "raise the limit for the measurement."));
@@ -164,8 +172,11 @@ class ClippingJudge {
 
   /// Divides out the first run's factors that the second run does not have.
   void undo() {
+    const auto constant = [&](double each) { return is_among(each, small_.factors); };
     double factor = 1;
     for (const double each : small_.factors) factor *= is_among(each, large_.factors) ? 1 : each;
+    // The first run's norm was just below the limit.
+    if (factor == 1 && !std::ranges::all_of(large_.factors, constant)) return;
     if (!(factor > 0 && factor < 1)) {
       return refuse(
           unclear_clipping("the size of the gradient is fixed by clipping or normalising that "

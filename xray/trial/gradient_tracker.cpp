@@ -25,19 +25,29 @@ GradientChange GradientTracker::see(std::span<const double> sample) {
   if (sample.empty()) return {Kind::cleared};
   if (before.size() != sample.size() || !std::isfinite(dot(sample, before))) return {Kind::other};
 
-  const double factor = dot(sample, before) / dot(before, before);
   // Allow a few roundings of the values' type, and the spacing of float16's smallest numbers.
   const Precision type = type_of_values(sample);
   const double relative = std::max(8 * facts(type).roundoff, 1e-12);
   const auto fits_float16 = [](double value) { return std::fmod(value, 0x1p-24) == 0; };
   const double absolute = is_half(type) && std::ranges::all_of(sample, fits_float16) ? 0x1p-24 : 0;
+  // All entries count alike, so that their roundings average out. Those that underflow count less.
+  double sum = 0;
+  double count = 0;
+  for (size_t i = 0; i < sample.size(); ++i) {
+    if (before[i] == 0) continue;
+    const double share = absolute > 0 ? std::min(std::abs(sample[i]) * 0x1p14, 1.0) : 1;
+    sum += share * share * sample[i] / before[i];
+    count += share * share;
+  }
+  const double factor = sum / count;
   const auto scales_to = [&](double was, double is) {
     return std::abs(is - factor * was) <= relative * std::abs(is) + absolute;
   };
   if (std::ranges::equal(before, sample, scales_to)) return {Kind::scaled, factor};
   const double limit = std::abs(std::ranges::max(sample, {}, [](double x) { return std::abs(x); }));
   const auto clips_to = [&](double was, double is) { return is == std::clamp(was, -limit, limit); };
-  if (std::ranges::equal(before, sample, clips_to)) return {Kind::clipped_by_value, factor};
+  if (std::ranges::equal(before, sample, clips_to))
+    return {Kind::clipped_by_value, dot(sample, before) / dot(before, before)};
   return {Kind::other};
 }
 

@@ -62,6 +62,7 @@ void TrialRecorder::forward(std::span<const int64_t> ids) {
 void TrialRecorder::begin_backward(const Matrices& sample) {
   gradient_seen(sample);
   stepped_in_backward_ = false;
+  ++backward_passes_;
 }
 
 void TrialRecorder::end_backward(const Matrices& sample) {
@@ -98,18 +99,33 @@ void TrialRecorder::gradient_read(bool in_backward) {
   history_.current().opaque |= in_backward;
 }
 
+void TrialRecorder::clip() {
+  (history_.embedding().has_gradient() || unapplied_ ? clipped_gradient_ : clipped_nothing_) = true;
+}
+
+void TrialRecorder::note_stepped(const OptimizerStep& step) {
+  open_.trained.insert(condition_.others.begin(), condition_.others.end());
+  std::set<std::string> names(step.others.begin(), step.others.end());
+  if (step.embedding) names.insert(condition_.embedding_name);
+  if (step.head) names.insert(condition_.head_name);
+  for (const std::string& name : names) {
+    const auto [before, is_new] = open_.stepped.emplace(name, backward_passes_);
+    const bool moves =
+        name == condition_.head_name ? condition_.head_trainable : open_.trained.contains(name);
+    if (!is_new && moves && before->second == backward_passes_ && open_.findings.empty()) {
+      open_.findings.push_back(reading_cause::stepped_twice(name));
+    }
+    before->second = backward_passes_;
+  }
+}
+
 void TrialRecorder::begin_step(const OptimizerStep& step, const ProbeCondition& condition) {
   const auto& [embedding, head, others, inferred, added] = step;
-  if (open_.embedding && (embedding || (head && open_.head))) close_update();
+  if (open_.embedding && (embedding || (head && open_.head && unapplied_))) close_update();
   condition_ = condition;
-  open_.trained.insert(condition.others.begin(), condition.others.end());
-  open_.stepped.insert(others.begin(), others.end());
-  if (head) {
-    open_.stepped.insert(condition.head_name);
-    open_.head_ascends = head->ascends;
-  }
+  note_stepped(step);
+  if (head) open_.head_ascends = head->ascends;
   if (embedding) {
-    open_.stepped.insert(condition.embedding_name);
     open_.embedding_ascends = embedding->ascends;
     if (embedding->loss_scale != 1) history_.scaled(1 / embedding->loss_scale);
     history_.current().other_norm = condition.other_norm;
@@ -177,15 +193,15 @@ void TrialRecorder::check_probe(const ProbeCondition& condition) {
 void TrialRecorder::weights_moved(const Matrices& weights, const ProbeCondition& condition) {
   condition_ = condition;
   if (condition.noisy) changes_->refuse(reading_cause::noisy_hidden_state());
-  std::vector<Cause> findings;
+  std::vector<Cause> findings = open_.findings;
   if (!open_.stepped.contains(condition.embedding_name)) {
     history_.current().followed = false;
   } else if (const auto names = unstepped(); !names.empty()) {
     // A head that has moved was updated in some other way, which its change is judged by.
     if (names != std::vector{condition.head_name}) {
-      findings = {reading_cause::not_in_optimizer(names)};
+      findings.push_back(reading_cause::not_in_optimizer(names));
     } else if (condition.head_as_planted) {
-      findings = {update_cause::head_update()};
+      findings.push_back(update_cause::head_update());
     }
   }
   if (!changes_->saw_change(weights, conditions(), findings)) return;
@@ -246,6 +262,8 @@ void TrialRecorder::end_without_update(const Matrices& gradient, bool was_given_
 GradientHandling TrialRecorder::handling_of(size_t update) const {
   GradientHandling handling = history_.at(handling_of_[update]);
   handling.touched |= condition_.hooked;
+  handling.clipped_nothing = clipped_nothing_ && !clipped_gradient_;
+  handling.touched |= handling.clipped_nothing;
   handling.opaque |= condition_.hooked || !handling.followed;
   // Only a probe for float16 has an unshrunk gradient.
   if (planted_.shrink != 1) return handling;

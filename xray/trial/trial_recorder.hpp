@@ -2,6 +2,7 @@
 // this state machine, which decides what was read and what went wrong.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <set>
@@ -77,17 +78,16 @@ struct TrialResult {
   std::vector<std::vector<int64_t>> passes;
 };
 
-/// Calls must not overlap. A `sample` is kSampleColumns columns of the gradients of the embedding
+/// Calls must not overlap. A `sample` is sample_columns() columns of the gradients of the embedding
 /// and the head, from embedding_sample_start() and head_sample_start() on.
 class TrialRecorder {
  public:
-  static constexpr int kSampleColumns = kNeverTargets;
-
   /// With `updating`, the updates really happen, and are read from the change in the weights. The
   /// batch and the planted values must outlive the recorder.
   TrialRecorder(const Batch& batch, const ProbeWeights& planted, TokenLoss loss,
                 std::optional<double> tolerance, const std::optional<LoopOptions>& updating = {});
 
+  int sample_columns() const { return std::min(32, planted_.vocab - embedding_sample_start()); }
   int embedding_sample_start() const { return batch_.first_sink(); }
   int head_sample_start() const { return planted_.vocab; }
 
@@ -99,6 +99,8 @@ class TrialRecorder {
   void gradient_seen(const Matrices& sample);
   /// The step reads the gradient for a purpose of its own, or does so `in_backward`.
   void gradient_read(bool in_backward);
+  /// The step calls a function that is known to clip. That only matters if it finds no gradient.
+  void clip();
   void begin_step(const OptimizerStep& step, const ProbeCondition& condition);
   /// The optimizer has returned. It may have used the gradient as scratch space.
   void end_step(const Matrices& sample) { history_.accept(sample); }
@@ -144,9 +146,10 @@ class TrialRecorder {
     std::vector<Cause> findings;
     std::optional<double> embedding_rate;
     std::optional<double> head_rate;
-    /// The parameters that have a gradient, and those that an optimizer has stepped.
+    /// The parameters that have a gradient, and those that an optimizer has stepped, each with the
+    /// number of backward passes until then.
     std::set<std::string> trained;
-    std::set<std::string> stepped;
+    std::map<std::string, int> stepped;
     /// What the optimizers' settings say of their direction.
     bool embedding_ascends = false;
     bool head_ascends = false;
@@ -156,6 +159,7 @@ class TrialRecorder {
   /// A trainable head without a gradient is a head that the loss has left out, and gets zeros.
   std::vector<double> head_gradient(std::span<const double> gradient) const;
   void new_gradient();
+  void note_stepped(const OptimizerStep& step);
   void step_with_update(const OptimizerStep& step);
   /// The names of the parameters that the open update should have stepped, and has not.
   std::vector<std::string> unstepped() const;
@@ -184,7 +188,11 @@ class TrialRecorder {
   std::optional<TrialResult> last_gradient_;
   /// Whether the probe has got gradient that no update has followed.
   bool unapplied_ = false;
+  int backward_passes_ = 0;
   bool stepped_in_backward_ = false;
+  /// Whether clip() came while there was a gradient, and while there was none.
+  bool clipped_gradient_ = false;
+  bool clipped_nothing_ = false;
   /// Whether the gradient of the last update has not been cleared yet.
   bool stale_ = false;
 };

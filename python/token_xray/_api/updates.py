@@ -36,9 +36,9 @@ def measure_update(
     probe's weights.
 
     The rate is read from a torch.optim optimizer that holds the probe's parameters. A step that
-    updates them by hand or through a copy must give it as `lr`. `clipping` runs it only once,
-    with a gradient so large that clipping acts, and judges the weights up to a common factor. The other options are
-    those of `xray`. Under torchrun, every rank gets the update of all ranks together.
+    updates them by hand or through a copy must give it as `lr`. `clipping` runs the step only once,
+    with a gradient so large that clipping acts, and judges the weights up to a common factor. The
+    other options are those of `xray`. Under torchrun, every rank gets the update of all ranks.
     """
     __tracebackhide__ = True
     job = Job.checked("measure_update", step, lengths, None, seed=seed, **options)

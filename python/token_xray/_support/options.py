@@ -109,8 +109,8 @@ def require_known_ids(ids: list[int], vocab: int, way: str = "call xray_trainer"
     if (largest := max(ids, default=0)) >= vocab:
         raise ValueError(
             f"token_xray: the step gave the probe id {largest}, but its ids are 0 to {vocab - 1}. "
-            f"Feed it the given sequences, padded with id {_core.PAD_ID}. For a Trainer with a real "
-            f"tokenizer, {way}."
+            f"Feed it the given sequences, padded with id {_core.PAD_ID}. For a Trainer with a "
+            f"real tokenizer, {way}."
         )
 
 

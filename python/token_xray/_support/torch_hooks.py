@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Literal
 from unittest.mock import patch
 
 import torch
@@ -19,6 +19,8 @@ from torch.optim.optimizer import (
 )
 
 from token_xray._support.process_state import Shared
+
+Purpose = Literal["zero_grad", "clip", "other"]
 
 
 class Watcher:
@@ -39,13 +41,14 @@ class Watcher:
     def on_graph(self, roots: list[torch.Tensor]) -> None:
         """Gradients of these tensors are about to be computed, to be stored or only returned."""
 
-    def on_gradient_access(self, parameter: torch.Tensor, clears: bool) -> None:
-        """Some code is about to get or set `parameter.grad`, perhaps only to clear it."""
+    def on_gradient_access(self, parameter: torch.Tensor, purpose: Purpose) -> None:
+        """Some code is about to get or set `parameter.grad`."""
 
 
 _watchers: list[Watcher] = []
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _tell(event: str, *arguments: Any) -> None:
     for watcher in list(_watchers):
         getattr(watcher, event)(*arguments)
@@ -127,11 +130,16 @@ def _watched_attribute() -> property:
     attribute = torch.Tensor.grad
 
     def get(parameter: torch.Tensor) -> Any:
-        _tell("on_gradient_access", parameter, sys._getframe(1).f_code.co_name == "zero_grad")
+        caller = sys._getframe(1)
+        clips = caller.f_globals.get("__name__") == "torch.nn.utils.clip_grad"
+        clears = caller.f_code.co_name == "zero_grad"
+        _tell(
+            "on_gradient_access", parameter, "clip" if clips else "zero_grad" if clears else "other"
+        )
         return attribute.__get__(parameter)
 
     def set_to(parameter: torch.Tensor, gradient: Any) -> None:
-        _tell("on_gradient_access", parameter, gradient is None)
+        _tell("on_gradient_access", parameter, "zero_grad" if gradient is None else "other")
         attribute.__set__(parameter, gradient)
 
     return property(get, set_to, lambda parameter: set_to(parameter, None))

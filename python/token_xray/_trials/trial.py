@@ -18,6 +18,7 @@ from token_xray._results.report import Report
 from token_xray._support.options import Options, precision, require_known_ids
 from token_xray._support.process_state import undisturbed
 from token_xray._support.torch_hooks import (
+    Purpose,
     Watcher,
     gradient_of,
     held_by,
@@ -126,13 +127,15 @@ class Trial(Watcher):
         if threading.get_ident() == self._thread and not in_backward():
             self.recorder.end_backward(*self._sample())
 
-    def on_gradient_access(self, parameter: torch.Tensor, clears: bool) -> None:
+    def on_gradient_access(self, parameter: torch.Tensor, purpose: Purpose) -> None:
         if self._before_step or not any(parameter is weight for weight in self._weights()[:2]):
             return
         if not in_backward():
             self._report_embedding()
             self.recorder.gradient_seen(*self._sample())
-        if not clears:
+        if purpose == "clip":
+            self.recorder.clip()
+        if purpose != "zero_grad":
             self.recorder.gradient_read(in_backward())
 
     def _put_back(self, kept: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
@@ -171,7 +174,7 @@ class Trial(Watcher):
         return as_array(tensor, self.planted.hidden)
 
     def _sample_of(self, tensor: torch.Tensor | None, start: int) -> Any:
-        return sample_of(tensor, start, _core.SAMPLE_COLUMNS)
+        return sample_of(tensor, start, self.recorder.sample_columns)
 
     def _sample(self) -> tuple[Any, Any]:
         table, head = map(gradient_of, (self.probe.table.weight, self.probe.head.weight))
@@ -254,7 +257,7 @@ class Trial(Watcher):
         for weight in filter(lambda weight: weight.requires_grad, (self._table, self._head)):
             saw = partial(self._saw_gradient, of_embedding=weight is self._table)
             hooks.enter_context(weight.register_hook(saw))
-        hooks.enter_context(table.register_forward_pre_hook(saw_ids))
+        hooks.enter_context(table.register_forward_pre_hook(torch.compiler.disable(saw_ids)))
         for module in planted:
-            hooks.enter_context(module.register_forward_hook(saw_hidden))
+            hooks.enter_context(module.register_forward_hook(torch.compiler.disable(saw_hidden)))
         return hooks

@@ -106,6 +106,23 @@ def test_clipping_in_a_hook_acts_on_each_microbatch(token_mean):
     assert told(xray(step).check_token_mean()) == "clipped-early"
 
 
+@pytest.mark.parametrize("also_in_time", [False, True])
+def test_clipping_after_zero_grad_clips_nothing(also_in_time):
+    def step(model, sequences):
+        clipping("right" if also_in_time else "nowhere", clip=by_hand)(model, sequences)
+        clip_grad_norm_(model.parameters(), 1.0)
+
+    want = "pass" if also_in_time else "clipped-after-step"
+    assert told(xray(step, LENGTHS).check_token_mean()) == want
+
+
+def test_a_compiled_model_is_read():
+    def step(model, sequences):
+        clipping()(torch.compile(model, backend="eager"), sequences)
+
+    xray(step, LENGTHS).assert_token_mean()
+
+
 def test_only_a_step_that_touches_its_gradient_runs_twice():
     def runs(place):
         models = []

@@ -18,6 +18,8 @@ def told(report):
         (1, (0, 1), "pass"),
         (4, (0, 1), "fail: head-gradient"),
         (4, (1, 0), "fail: head-gradient"),
+        (1, (0, 1, 1), "fail: stepped-twice"),
+        (1, (1, 1, 0), "fail: stepped-twice"),
         (1, (0,), "fail: not-in-optimizer"),
         (1, (1,), "fail: not-in-optimizer"),
     ],
@@ -29,7 +31,7 @@ def test_an_optimizer_each_for_the_embedding_and_the_head(factor, stepped, want,
         for i in stepped:
             optimizer = torch.optim.AdamW((model.model.embed_tokens, model.lm_head)[i].parameters())
             optimizer.step()
-            optimizer.zero_grad()
+        model.zero_grad()
 
     assert told(xray(step)) == want
 
