@@ -61,8 +61,24 @@ void add_reductions(const Comparison& loose, const FactorCheck& factors,
   }
 }
 
+/// The relative error that can pass in a weight that is read from one entry. It may hide behind the
+/// allowance, and behind as much rounding of the other sign.
+double entry_resolution(const Comparison& comparison, const Weights& intended) {
+  const Reading& reading = comparison.reading;
+  const double floor = size_floor(intended);
+  double rounding = 0;
+  for (size_t i = 0; i < intended.size(); ++i) {
+    for (const double weight : intended[i]) {
+      rounding = std::max(rounding, reading.rounding[i] / std::max(std::abs(weight), floor));
+    }
+  }
+  if (!is_half(reading.precision) && rounding <= comparison.tolerance / 20) return 0;
+  return comparison.tolerance + 2 * (2 * facts(reading.precision).roundoff + rounding);
+}
+
 /// Lists the factors above kSmallestFactor that a half type has left unchecked.
-void add_small_factors(const Comparison& comparison, const FactorCheck& factors, Verdict& verdict) {
+void add_small_factors(const Comparison& comparison, const Weights& intended,
+                       const FactorCheck& factors, Verdict& verdict) {
   const Reading& reading = comparison.reading;
   if (!is_half(reading.precision)) return;
   const auto add = [&](double size, const std::string& where, bool by_lengths) {
@@ -72,8 +88,8 @@ void add_small_factors(const Comparison& comparison, const FactorCheck& factors,
   };
   const std::string_view type = facts(reading.precision).name;
   if (factors.result == FactorCheck::skipped) {
-    return add(comparison.tolerance, text(", since the roundings in ", type, " were not averaged"),
-               false);
+    return add(entry_resolution(comparison, intended),
+               text(", since the roundings in ", type, " were not averaged"), false);
   }
   if (factors.half_loss) {
     add(factors.resolution, text(", since the step computes its loss in ", type), false);
@@ -91,7 +107,8 @@ void add_small_factors(const Comparison& comparison, const FactorCheck& factors,
                          [&](int i) { return reading.targets[i] > 0; });
   }
   if (!unchecked.empty() && !reading.objective) {
-    add(comparison.tolerance, " on the micro-batches of sequences " + listed(unchecked), true);
+    add(entry_resolution(comparison, intended),
+        " on the micro-batches of sequences " + listed(unchecked), true);
   }
 }
 
@@ -99,26 +116,21 @@ void add_resolution(const Comparison& comparison, const Weights& intended,
                     const FactorCheck& factors, std::vector<std::string>& spots) {
   const Reading& reading = comparison.reading;
   const double floor = size_floor(intended);
-  double rounding = 0;
   std::vector<int> faint;
   for (int i = 0; i < std::ssize(intended); ++i) {
     bool lost = false;
     for (const double weight : intended[i]) {
       const double size = std::max(std::abs(weight), floor);
-      rounding = std::max(rounding, reading.rounding[i] / size);
       lost |= std::abs(weight) > 1e-12 * floor &&
               std::abs(weight) <= kMargin * (comparison.tolerance * size + reading.rounding[i]);
     }
     if (lost) faint.push_back(i);
   }
-  // An error may hide behind the allowance, and behind as much rounding of the other sign.
-  if (is_half(reading.precision) || rounding > comparison.tolerance / 20) {
-    const double own = 2 * facts(reading.precision).roundoff;
+  if (const double by_entry = entry_resolution(comparison, intended); by_entry > 0) {
     const bool all_precise =
         factors.result == FactorCheck::matches &&
         std::ranges::equal(reading.precise, reading.targets, {}, std::ranges::ssize);
-    const double size =
-        all_precise ? factors.resolution : comparison.tolerance + 2 * (own + rounding);
+    const double size = all_precise ? factors.resolution : by_entry;
     spots.push_back(text("an error of less than ", rounded(size, 2),
                          " in a single weight, from rounding in ", facts(reading.precision).name));
   }
@@ -159,7 +171,7 @@ void add_blind_spots(const Comparison& comparison, const Objective& intended,
       if (spots.back().ends_with('.')) spots.back().pop_back();
     }
   }
-  add_small_factors(comparison, factors, verdict);
+  add_small_factors(comparison, intended.weights, factors, verdict);
   add_resolution(comparison, intended.weights, factors, spots);
   spots.insert(spots.end(), reading.blind_spots.begin(), reading.blind_spots.end());
 }

@@ -127,7 +127,7 @@ TEST(Verdict, AHalfPrecisionReportOfVersion1KeepsItsTolerance) {
   const Verdict verdict =
       check_token_mean(Report::from_json(detail::make_report(reading).to_json()));
   EXPECT_TRUE(verdict.passed());
-  EXPECT_THAT(verdict.blind_spots, Contains(HasSubstr("a factor within 2%")));
+  EXPECT_THAT(verdict.blind_spots, Contains(HasSubstr("were not averaged")));
 }
 
 TEST(BlindSpots, TheDefaultLengthsHaveNone) {
