@@ -26,7 +26,9 @@ def step_with(factor, autocast=None, only=None):
 def test_a_fifth_of_a_percent_fails(dtype, autocast, lengths):
     def report(factor, only=None):
         step = step_with(factor, dtype if autocast else None, only)
-        return xray(step, lengths, dtype=torch.float32 if autocast else dtype)
+        # A probe for float16 has a larger gradient, so that type must be declared.
+        declared = {"autocast": dtype} if autocast and dtype == torch.float16 else {}
+        return xray(step, lengths, dtype=torch.float32 if autocast else dtype, **declared)
 
     report(1).assert_token_mean()
     for wrong in [report(1.002), report(0.998), report(1.002, only=1)]:

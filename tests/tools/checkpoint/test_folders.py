@@ -143,7 +143,7 @@ def test_damage_is_named(plan, train):
     save_file(tensors, file)
     assert "holds no embed_tokens.weight" in refusal(plan.read(file, "--lr", 0.1))
     save_file({"_orig_mod.model.embed_tokens.weight": embedding}, file)
-    assert plan.read(file, "--lr", 0.1).returncode == 0
+    assert plan.panel(file, "--lr", 0.1)["cause"] == "frozen-head"
     embedding[20, 21] *= 2
     save_file({"model.embed_tokens.weight": embedding}, file)
     assert "damaged" in refusal(plan.read(file, "--lr", 0.1))

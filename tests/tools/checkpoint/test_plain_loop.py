@@ -77,16 +77,27 @@ def test_a_fix_names_the_flag(plan, train):
 )
 def test_finds_the_precision_itself(request, train, which, optimizer, types, precision):
     plan = request.getfixturevalue(which)
-    right = plan.panel(train(plan, optimizer, lr=0.3, **types), "--lr", 0.3)
-    small = plan.panel(train(plan, optimizer, lr=0.3, factor=0.998, **types), "--lr", 0.3)
+
+    def read(**fault):
+        return plan.panel(train(plan, optimizer, lr=0.25, **fault, **types), "--lr", 0.25)
+
+    right = read()
     assert (right["scaleKnown"], right["precision"]) == (True, precision)
-    # Adam in a half type rounds its own constants, so there a small factor cannot be told.
-    if optimizer == "AdamW" and "dtype" in types and precision == "bfloat16":
-        assert right["verdict"] != "fail"
-    else:
-        assert (right["verdict"], small["verdict"] == "pass") == ("pass", False)
-    wrong = plan.panel(train(plan, optimizer, lr=0.3, fault="means", **types), "--lr", 0.3)
-    assert wrong["cause"] == "microbatch-mean"
+    # Most moves underflow in float16, and Adam in bfloat16 rounds its own constants.
+    coarse = types.get("saved") == "float16" or (optimizer, types.get("dtype")) == (
+        "AdamW",
+        "bfloat16",
+    )
+    assert right["verdict"] == "pass" or (coarse and right["cause"] == "too-coarse")
+    assert read(factor=0.998)["verdict"] != "pass"
+    assert read(fault="means")["cause"] == "microbatch-mean"
+
+
+def test_a_rate_that_bfloat16_rounds_gives_no_reading(plan, train):
+    """0.3 rounds up by 0.26%, which the factor would undo."""
+    for factor in [1, 0.998]:
+        trained = train(plan, lr=0.3, factor=factor, dtype="bfloat16")
+        assert plan.panel(trained, "--lr", 0.3)["cause"] == "too-coarse"
 
 
 def test_a_move_that_float16_loses_gives_no_reading(plan, train):

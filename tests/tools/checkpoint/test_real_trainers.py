@@ -63,7 +63,9 @@ def test_mlx(plan, tmp_path, optimizer):
     assert wrong["flat"] == pytest.approx(plan.mean_of_means(1), rel=1e-5)
     # By default MLX's Adam has no bias correction, so its first step is not lr in size.
     default = trained(lambda row: 48)
-    assert (default["verdict"], default["scaleKnown"]) == (("pass", True) if optimizer == "SGD" else ("no reading", False))
+    assert (default["verdict"], default["scaleKnown"]) == (
+        ("pass", True) if optimizer == "SGD" else ("no reading", False)
+    )
 
 
 def test_the_trainer_of_mlx_lm_trains_on_one_pad_in_each_row(plan, tmp_path):

@@ -44,16 +44,18 @@ bool was_clipped(const Plan& plan, const Update& update, Reading reading, double
   return false;
 }
 
-/// In half precision a wrong scale often gives a round norm by chance, so that is no reading.
+/// A norm near a usual limit. A trainer's own norm is inexact, and in half precision a wrong scale
+/// often gives such a norm by chance.
 std::optional<Cause> perhaps_clipped(const Plan& plan, const Update& update, double scale) {
   for (const double norm : gradient_norms(plan, update)) {
     for (const double limit : {0.001, 0.005, 0.01, 0.05, 0.1, 0.2, 0.25, 0.3, 0.5, 1.0}) {
-      if (std::abs(norm / limit - 1) > facts(update.coarsest).tolerance / 2) continue;
+      if (std::abs(norm / limit - 1) > std::max(facts(update.coarsest).tolerance / 2, 2e-4))
+        continue;
       return Cause{
           "clipped",
           text("the weights have the intended proportions at ", rounded(scale, 2),
                " of their size, and the gradient may be clipped to a norm of ", limit, "."),
-          "turn clipping off, or train in float32."};
+          "turn clipping off for the measurement."};
     }
   }
   return std::nullopt;
@@ -181,7 +183,7 @@ Judgement judge(const Plan& plan, const Trained& trained, const Training& traini
       reading.notes.push_back(update.scale_unknown->text);
     } else if (const Comparison comparison(reading, reading.tolerance);
                std::abs(scale - 1) > least && comparison.against(intended, scale).fits) {
-      if (small && half && check_factors(reading, intended).result != FactorCheck::matches &&
+      if (small && check_factors(reading, intended).result != FactorCheck::matches &&
           reading.residual <= reading.tolerance) {
         if (auto why = perhaps_clipped(plan, update, scale))
           reading = without_reading(reading, *why);

@@ -81,9 +81,18 @@ Update undo_update(const Plan& plan, const Trained& trained, const Training& tra
   } else if (is_half(update.stored)) {
     // The rate is more exact than the two saved values that have confirmed it.
     if (adam) curve.bend = 1 / *training.rate;
-    if (is_half(moves.computed_type(adam))) {
+    const Precision computed = moves.computed_type(adam);
+    update.half_adam = adam && is_half(computed);
+    if (computed == update.stored)
       update.undone_factor = *training.rate / (adam ? training.eps : 1);
-      update.half_adam = adam;
+    // SGD on half-precision weights may round its rate, which a fault of the other sign would undo.
+    const double rounding = std::abs(round_to(update.stored, *training.rate) / *training.rate - 1);
+    if (!adam && computed == update.stored && rounding > kSmallestFactor / 3) {
+      update.doubt = {"too-coarse",
+                      text("rounding the rate to ", facts(update.stored).name, " changes it by ",
+                           rounded(100 * rounding, 2), "%, which could hide a wrong factor."),
+                      "train with a rate that is a power of two, such as 0.25, or keep the weights "
+                      "in float32."};
     }
   }
 
