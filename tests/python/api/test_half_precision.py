@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from token_xray import xray
 
 TYPES = [torch.bfloat16, torch.float16]
@@ -32,7 +31,7 @@ def test_a_fifth_of_a_percent_fails(dtype, autocast, lengths):
 
     report(1).assert_token_mean()
     for wrong in [report(1.002), report(0.998), report(1.002, only=1)]:
-        with pytest.raises(AssertionError, match="Actual: (every weight|weights run)"):
+        with pytest.raises(AssertionError, match=r"Actual: (every weight|weights run)"):
             wrong.assert_token_mean()
 
 
