@@ -219,6 +219,7 @@ void UpdateRecorder::read_change(const WeightChange& change, const Conditions& c
   Reading& applied = record.applied =
       read({change.embedding, change.head}, conditions, change.type);
   for (double& rounding : applied.rounding) rounding += change.noise;
+  applied.undone_factor = open_.rates ? open_.rates->embedding : settings_.options.lr.value_or(1);
   if (is_half(change.type)) record.half_type = change.type;
 
   const Reading& gradient = record.gradient();
