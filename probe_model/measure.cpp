@@ -3,13 +3,14 @@
 #include "token_xray/measure_updates.hpp"
 #include "token_xray/rank_failure.hpp"
 #include "xray/ranks/merge_ranks.hpp"
+#include "xray/trial/float32_run.hpp"
 #include "xray/updates/merge_updates.hpp"
 
 namespace xray {
 namespace detail {
 namespace {
 
-/// One measurement, which may take two runs of the step.
+/// One measurement, which may take several runs of the step.
 struct Measurement {
   std::string_view operation;
   const RunStep& step;
@@ -17,6 +18,7 @@ struct Measurement {
   const Options& options;
   const Launcher& launch;
   std::optional<LoopOptions> updating{};
+  bool may_use_float32 = true;
 
   /// `read` takes the result of a trial in this process. On ranks, `pack` turns each trial into
   /// text, and `merge` takes those texts.
@@ -35,32 +37,46 @@ struct Measurement {
                      return pack(trial);
                    }));
     };
-    Result first = once({});
-    const std::vector<Reading> readings = readings_of(first);
-    const std::optional<Amplification> amplification = second_run(readings);
-    if (!amplification) return first;
-    try {
-      return with_readings(first, judge_clipping(readings, readings_of(once(*amplification))));
-    } catch (const RankFailure&) {
-      throw;
-    } catch (const c10::Error& error) {
-      return with_readings(first, judge_clipping(readings, {}, error.msg()));
-    } catch (const std::exception& error) {
-      return with_readings(first, judge_clipping(readings, {}, error.what()));
+    std::string error;
+    const auto again = [&](const Amplification& amplification) -> std::vector<Reading> {
+      try {
+        return readings_of(once(amplification));
+      } catch (const RankFailure&) {
+        // A step need not be able to run in float32.
+        if (!amplification.in_float32) throw;
+      } catch (const c10::Error& thrown) {
+        error = thrown.msg();
+      } catch (const std::exception& thrown) {
+        error = thrown.what();
+      }
+      return {};
+    };
+    const Result first = once({});
+    std::vector<Reading> readings = readings_of(first);
+    std::vector<Reading> large;
+    if (const std::optional<Amplification> amplification = second_run(readings)) {
+      large = again(*amplification);
+      readings = judge_clipping(std::move(readings), large, error);
     }
+    if (may_use_float32 && is_half(probe_settings_of(operation, options).computed) &&
+        wants_float32_run(readings)) {
+      readings = refined(std::move(readings), judge_clipping(again({.in_float32 = true}), large));
+    }
+    return with_readings(first, readings);
   }
 };
 
 }  // namespace
 
 Report measure_step(std::string_view operation, const RunStep& step, const Layout& layout,
-                    const Options& options, const Launcher& launch) {
+                    const Options& options, const Launcher& launch, bool may_use_float32) {
   const auto read = [](Trial& trial) { return make_report(trial.recorder().result().reading); };
   const auto pack = [](Trial& trial) {
     const TrialResult result = trial.recorder().result();
     return rank_part(result.reading, trial.batch(), result.passes);
   };
-  return Measurement{operation, step, layout, options, launch}.run(read, pack, merge_ranks);
+  return Measurement{operation, step, layout, options, launch, {}, may_use_float32}.run(
+      read, pack, merge_ranks);
 }
 
 Update measure_one_update(std::string_view operation, const RunStep& step, const Layout& layout,

@@ -34,7 +34,8 @@ Measured measure_sample_step(std::string_view operation, const SampleStepOn& ste
     trial.run([&] { step(trial.probe(), given, rank, trial.optimizer()); });
     trial.end(takes_optimizer);
   };
-  return measurement.judge(measure_step(operation, run, layout, options, launch).reading());
+  // The objective allows for the rounding of its log-probabilities, so float32 would not help.
+  return measurement.judge(measure_step(operation, run, layout, options, launch, false).reading());
 }
 
 }  // namespace detail

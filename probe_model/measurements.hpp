@@ -27,8 +27,10 @@ class Trial;
 /// Runs the user's step in a trial: on one rank or, if that is null, in this process.
 using RunStep = std::function<void(Trial&, Rank*)>;
 
+/// `may_use_float32` allows the run that xray/trial/float32_run.hpp describes.
 Report measure_step(std::string_view operation, const RunStep& step, const Layout& layout,
-                    const Options& options, const Launcher& launch = {});
+                    const Options& options, const Launcher& launch = {},
+                    bool may_use_float32 = true);
 Update measure_one_update(std::string_view operation, const RunStep& step, const Layout& layout,
                           const LoopOptions& updating, const Options& options,
                           const Launcher& launch = {});

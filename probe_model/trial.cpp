@@ -85,11 +85,15 @@ Trial::Trial(std::string_view operation, Layout layout, const Options& options,
              const std::optional<LoopOptions>& updating, const Amplification& amplification)
     : batch_(make_batch(std::move(layout))),
       planted_(planted_for(operation, batch_, options, updating, amplification)),
-      probe_(isolated_probe(planted_, {dtype_of(options), options.autocast, options.device})),
+      probe_(isolated_probe(planted_,
+                            amplification.in_float32
+                                ? ProbeTypes{torch::kFloat32, std::nullopt, options.device}
+                                : ProbeTypes{dtype_of(options), options.autocast, options.device})),
       recorder_(batch_, planted_, loss_of(operation, options), options.tolerance, updating),
       updating_(updating.has_value()),
       gain_(amplification.gain),
-      coarsest_(probe_settings_of(operation, options).computed),
+      coarsest_(amplification.in_float32 ? Precision::float32
+                                         : probe_settings_of(operation, options).computed),
       parameters_(probe_->parameters()),
       names_(probe_->named_parameters().keys()),
       written_(parameters_.size()) {

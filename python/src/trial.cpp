@@ -4,6 +4,7 @@
 #include "python/src/binder.hpp"
 #include "xray/trial/clipping.hpp"
 #include "xray/trial/coverage.hpp"
+#include "xray/trial/float32_run.hpp"
 #include "xray/trial/trial_recorder.hpp"
 
 namespace xray::python {
@@ -124,6 +125,8 @@ const Binder binder(80, [](nb::module_& module) {
   module.def("second_run", &second_run, nb::arg("first"));
   module.def("judge_clipping", &judge_clipping, nb::arg("first"), nb::arg("second"),
              nb::arg("error") = "");
+  module.def("wants_float32_run", &wants_float32_run, nb::arg("half"));
+  module.def("refined", &refined, nb::arg("half"), nb::arg("in_float32"));
   module.def("judge_coverage", &judge_coverage, nb::arg("updates"));
   bind_readings<Report>(module);
   bind_readings<Update>(module);

@@ -74,9 +74,39 @@ TEST(HalfTypes, ARoundedFactorPassesButNothingBetween) {
   for (const double factor : {1.002, 1.005, 1 / rounding}) {
     EXPECT_NE(cause(measure(scaled(factor), lengths, kBfloat16)), "pass") << factor;
   }
-  const xray::Verdict half_loss = xray::check_token_mean(measure(token_mean, lengths, kBfloat16));
-  EXPECT_TRUE(half_loss.passed()) << half_loss.message;
-  EXPECT_THAT(half_loss.blind_spots, Contains(HasSubstr("computes its loss in bfloat16")));
+}
+
+/// A token mean times `factor`, with the loss in the logits' type or else in `type`.
+auto with_half_loss(double factor, std::optional<torch::Dtype> type = {}) {
+  return with_loss([=](const torch::Tensor& logits, const auto& labels) {
+    return factor * summed(type ? logits.to(*type) : logits, labels);
+  });
+}
+
+TEST(HalfTypes, AFactorThatTheLossRoundsAwayShowsInFloat32) {
+  for (const xray::Options& options : kHalfTypes) {
+    for (const xray::Lengths& lengths : {xray::default_lengths(), xray::Lengths(kLong)}) {
+      EXPECT_EQ(cause(measure(with_half_loss(1), lengths, options)), "pass");
+      for (const double factor : {0.998, 1.002}) {
+        EXPECT_NE(cause(measure(with_half_loss(factor), lengths, options)), "pass") << factor;
+      }
+    }
+  }
+}
+
+TEST(HalfTypes, AStepThatCastsItsLossItselfCannotBeRefinedAndSaysSo) {
+  const xray::Verdict verdict =
+      xray::check_token_mean(measure(with_half_loss(1, torch::kBFloat16), kShort, kBfloat16));
+  EXPECT_TRUE(verdict.passed()) << verdict.message;
+  EXPECT_THAT(verdict.blind_spots, Contains(HasSubstr("computes its loss in bfloat16")));
+}
+
+TEST(HalfTypes, AFaultOfTheHalfTypeAloneIsNotMendedByFloat32) {
+  const auto step = with_loss([](const torch::Tensor& logits, const auto& labels) {
+    return (logits.scalar_type() == torch::kFloat32 ? 1 : 1.005) *
+           summed(logits.to(torch::kFloat32), labels);
+  });
+  EXPECT_EQ(cause(measure(step, kLong, kBfloat16)) == "pass", false);
 }
 
 TEST(HalfTypes, DividingTheGradientByTheCountPasses) {

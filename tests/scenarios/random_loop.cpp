@@ -9,6 +9,7 @@
 #include "probe_model/trial.hpp"
 #include "xray/ranks/merge_ranks.hpp"
 #include "xray/tracing/sequence_finder.hpp"
+#include "xray/trial/float32_run.hpp"
 
 namespace random_loop {
 namespace {
@@ -225,9 +226,12 @@ std::ostream& operator<<(std::ostream& out, const Loop& loop) {
              << ", fault " << loop.fault << " " << loop.amount;
 }
 
-Result run(const Loop& loop) {
+namespace {
+
+Result run_once(const Loop& loop, bool in_float32) {
   namespace detail = xray::detail;
-  detail::Trial trial("run", detail::layout_of("run", loop.lengths, loop.options), loop.options);
+  detail::Trial trial("run", detail::layout_of("run", loop.lengths, loop.options), loop.options, {},
+                      {.in_float32 = in_float32});
   const auto dealt = deal(loop, trial.batch().sequences);
   const std::array parameters{trial.probe().state().embedding, trial.probe().state().head};
   const bool reduced = loop.fault != "never-reduced";
@@ -278,6 +282,18 @@ Result run(const Loop& loop) {
     parts.push_back(detail::rank_part(reading, trial.batch(), fed));
   }
   return {detail::merge_ranks("run", parts), error, reuses_ids};
+}
+
+}  // namespace
+
+/// As a measurement does, this runs the loop again in float32 where rounding could hide a fault.
+Result run(const Loop& loop) {
+  using namespace xray::detail;
+  Result result = run_once(loop, false);
+  if (const auto half = readings_of(result.report); wants_float32_run(half)) {
+    result.report = make_report(refined(half, readings_of(run_once(loop, true).report))[0]);
+  }
+  return result;
 }
 
 }  // namespace random_loop

@@ -11,13 +11,15 @@
 
 namespace xray::detail {
 
-/// How a run's gradient is made large. The default leaves it as it is.
+/// How a run of the step differs from the first one. The default is the first.
 struct Amplification {
   /// ProbeSettings::shrink.
   std::optional<double> shrink{};
   /// A factor that the front end applies to each gradient of the embedding and the head, in a hook.
   /// It serves float16, in whose backward pass a large gradient would overflow.
   double gain = 1;
+  /// Whether a probe whose values are planted for a half type is held and run in float32.
+  bool in_float32 = false;
 };
 
 /// How to run the step again, or nothing if that is needless.

@@ -123,7 +123,6 @@ bool UpdateRecorder::saw_change(const Matrices& now, const Conditions& condition
   if (!change) return false;
   UpdateRecord record = open_record(conditions);
   read_change(*change, conditions, record);
-  record.applied.undone_factor = rates.embedding;
   record.applied.findings = std::move(findings);
   close(std::move(record));
   return true;
@@ -177,7 +176,7 @@ void UpdateRecorder::read_change(const WeightChange& change, const Conditions& c
   Reading& applied = record.applied =
       read({change.embedding, change.head}, conditions, change.type);
   for (double& rounding : applied.rounding) rounding += change.noise;
-  applied.undone_factor = open_.rates ? open_.rates->embedding : settings_.options.lr.value_or(1);
+  applied.undone_factor = open_.rates ? open_.rates->embedding : options_.lr.value_or(1);
   if (is_half(change.type)) record.half_type = change.type;
 
   const Reading& gradient = record.gradient();

@@ -19,6 +19,8 @@ Step = Callable[[Any, Samples], object]
 @dataclass(frozen=True, kw_only=True)
 class _SampleJob(Job):
     batch: SampleBatch
+    # The objective allows for the rounding of its log-probabilities, so float32 would not help.
+    may_use_float32 = False
 
     def trial(self) -> SampleTrial:
         return SampleTrial(self.operation, self.batch, self.options)

@@ -37,15 +37,16 @@ class Options:
     tolerance: float | None = None
     timeout: float = _core.DEFAULT_TIMEOUT
 
-    # No option: for the second run of a step, the `shrink` and `gain` of the core's Amplification.
+    # These two are no options. They hold the core's Amplification for a later run of the step.
     _amplification: tuple[float | None, float] = (None, 1)
+    _in_float32: bool = False
 
     @staticmethod
     def of(operation: str, **given: Any) -> "Options":
         names = [field.name for field in fields(Options)]
         for name in given:
             if name not in names:
-                names.remove("_amplification")
+                names = [known for known in names if not known.startswith("_")]
                 raise TypeError(f"{operation}: {name!r} is no option. Use {', '.join(names)}.")
         options = Options(**given)
         if not isinstance(options.seed, int) or not 0 <= options.seed < 2**64:
@@ -75,6 +76,11 @@ class Options:
     @property
     def amplification(self) -> tuple[float | None, float]:
         return self._amplification
+
+    @property
+    def run_types(self) -> tuple[torch.dtype, torch.dtype | None]:
+        """The type of the parameters in this run, and the one that it is autocast to."""
+        return (torch.float32, None) if self._in_float32 else (self.stored, self.autocast)
 
     def data(self, operation: str) -> _core.DeclaredData:
         data = _core.DeclaredData()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from token_xray import _core
 from token_xray._ranks.launch import run_on_ranks
@@ -29,6 +29,7 @@ class Job:
     lengths: list[int] | None = None
     # How many ranks to start. None: run in this process, which torchrun may have started.
     world: int | None = None
+    may_use_float32: ClassVar[bool] = True
 
     @staticmethod
     def checked(
@@ -104,9 +105,19 @@ def _amplified(job: AnyJob, amplification: Amplification) -> AnyJob:
     return replace(job, options=replace(job.options, _amplification=amplification))
 
 
+def _in_float32(job: AnyJob, run: Callable[[AnyJob], Any]) -> Callable[[], Any] | None:
+    """A call of `run` on the probe in float32, if the job is in a half type and allows that."""
+    is_half = (job.options.autocast or job.options.stored).itemsize == 2
+    if not (is_half and job.may_use_float32):
+        return None
+    return partial(run, replace(job, options=replace(job.options, _in_float32=True)))
+
+
 def measure_step(job: Job) -> _core.Report:
     __tracebackhide__ = True
-    return with_clipping_judged(lambda size: _step_report(_amplified(job, size)))
+    return with_clipping_judged(
+        lambda size: _step_report(_amplified(job, size)), _in_float32(job, _step_report)
+    )
 
 
 def measure_each_step(job: Job) -> list[_core.Report]:
@@ -118,7 +129,9 @@ def measure_each_step(job: Job) -> list[_core.Report]:
         trial = job.run()
         return [trial.report(update)._core.reading() for update in trial.recorder.updates()]
 
-    readings = judged_readings(run(job), lambda size: run(_amplified(job, size)))
+    readings = judged_readings(
+        run(job), lambda size: run(_amplified(job, size)), _in_float32(job, run)
+    )
     return list(map(_core.make_report, _core.judge_coverage(readings)))
 
 
@@ -130,9 +143,8 @@ def _measure_changes(
 ) -> Result:
     __tracebackhide__ = True
 
-    def run(amplification: Amplification) -> Result:
+    def run(own: UpdateJob) -> Result:
         __tracebackhide__ = True
-        own = _amplified(job, amplification)
         if own.world is not None:
             return merge(own.operation, own.on_ranks(partial(_changes_part, own, read, pack)))
         trial = own.run()
@@ -140,7 +152,7 @@ def _measure_changes(
         parts = trial.peers.gathered(lambda: pack(result, trial.batch))
         return merge(own.operation, parts) if parts else result
 
-    return with_clipping_judged(run)
+    return with_clipping_judged(lambda size: run(_amplified(job, size)), _in_float32(job, run))
 
 
 def _changes_part(

@@ -1,6 +1,7 @@
-"""Runs a step again with a large gradient where the core asks for that, to judge its clipping."""
+"""Runs a step again where the core asks for that: with a large gradient, or in float32."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from token_xray import _core
@@ -13,24 +14,35 @@ _UNAMPLIFIED: Amplification = (None, 1)
 
 
 def judged_readings(
-    first: list[_core.Reading], run: Callable[[Amplification], list[_core.Reading]]
+    first: list[_core.Reading],
+    run: Callable[[Amplification], list[_core.Reading]],
+    run_in_float32: Callable[[], list[_core.Reading]] | None = None,
 ) -> list[_core.Reading]:
     __tracebackhide__ = True
-    if (amplification := _core.second_run(first)) is None:
-        return first
-    try:
-        second = run((amplification.shrink, amplification.gain))
-    except RankFailure:
-        raise
-    except Exception as error:
-        return _core.judge_clipping(first, [], f"{type(error).__name__}: {error}")
-    return _core.judge_clipping(first, second)
+    readings, large, error = first, [], ""
+    if (amplification := _core.second_run(first)) is not None:
+        try:
+            large = run((amplification.shrink, amplification.gain))
+        except RankFailure:
+            raise
+        except Exception as thrown:
+            error = f"{type(thrown).__name__}: {thrown}"
+        readings = _core.judge_clipping(first, large, error)
+    if run_in_float32 is not None and _core.wants_float32_run(readings):
+        # A step need not be able to run in float32.
+        with suppress(Exception):
+            return _core.refined(readings, _core.judge_clipping(run_in_float32(), large))
+    return readings
 
 
-def with_clipping_judged(run: Callable[[Amplification], Result]) -> Result:
+def with_clipping_judged(
+    run: Callable[[Amplification], Result], run_in_float32: Callable[[], Result] | None = None
+) -> Result:
     __tracebackhide__ = True
     first = run(_UNAMPLIFIED)
     readings = judged_readings(
-        _core.readings_of(first), lambda large: _core.readings_of(run(large))
+        _core.readings_of(first),
+        lambda large: _core.readings_of(run(large)),
+        None if run_in_float32 is None else lambda: _core.readings_of(run_in_float32()),
     )
     return _core.with_readings(first, readings)

@@ -60,8 +60,9 @@ class Trial(Watcher):
         with undisturbed():
             self.probe = self._make_probe(operation)
         self.model = self.probe.model
-        if options.autocast is not None:
-            autocast = torch.autocast(torch.device(options.device).type, options.autocast)
+        dtype, autocast_to = options.run_types
+        if autocast_to is not None:
+            autocast = torch.autocast(torch.device(options.device).type, autocast_to)
             self.model.forward = autocast(self.model.forward)
         self.loss.model_logits = self.probe.model_logits
         self.loss.model_slope = self.probe.model_slope
@@ -72,7 +73,7 @@ class Trial(Watcher):
         self._planted_weights = [whole(weight).clone() for weight in self._weights()]
         self._may_be_float16 = torch.float16 in (stored, computed)
         # transformers computes its norms and its loss in float32.
-        self._types = {torch.float32, stored, computed}
+        self._types = {torch.float32, dtype, autocast_to or dtype}
         self._noisy = self._hooked = False
         self._table, self._head = self._weights()[:2]
         # For each optimizer whose step is running: its parameters, and their values before it.
@@ -152,13 +153,11 @@ class Trial(Watcher):
         return gradient if self._gain == 1 else gradient * self._gain
 
     def _make_probe(self, operation: str) -> Probe:
-        options = self.options
+        options, dtype = self.options, self.options.run_types[0]
         if options.config is not None:
-            return own_probe(
-                operation, options.config, self.planted, options.stored, options.device
-            )
+            return own_probe(operation, options.config, self.planted, dtype, options.device)
         long = sum(self.batch.layout.lengths) > _FULL_MODEL_TOKENS
-        return llama_probe(self.planted, options.stored, options.device, skip_layer=long)
+        return llama_probe(self.planted, dtype, options.device, skip_layer=long)
 
     def _end(self) -> None:
         weights = [] if self.recorder.has_stepped else self._weights()[:2]

@@ -39,3 +39,14 @@ def test_names_a_count_before_the_shift():
     report = xray(step_with(266 / 270), [60, 70, 50, 90], dtype=torch.bfloat16)
     with pytest.raises(AssertionError, match="counted before the shift"):
         report.assert_token_mean()
+
+
+@pytest.mark.parametrize("factor", [1, 0.998, 1.002])
+def test_a_factor_that_the_loss_rounds_away_shows_in_float32(factor, collate):
+    def step(model, sequences):
+        batch = collate(sequences)
+        logits = model(batch["input_ids"]).logits[:, :-1].flatten(0, 1)
+        loss = torch.nn.functional.cross_entropy(logits, batch["labels"][:, 1:].flatten())
+        (factor * loss).backward()
+
+    assert xray(step, dtype=torch.bfloat16).check_token_mean().passed == (factor == 1)
