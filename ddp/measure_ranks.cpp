@@ -3,7 +3,9 @@
 
 #include "ddp/launch.hpp"
 #include "intended/require.hpp"
+#include "probe_model/leaks/leak_trial.hpp"
 #include "probe_model/trial.hpp"
+#include "token_xray/ddp_leaks.hpp"
 #include "token_xray/ddp_samples.hpp"
 #include "token_xray/ddp_updates.hpp"
 #include "xray/ranks/merge_ranks.hpp"
@@ -49,6 +51,16 @@ Epoch measure_ddp_epoch(const RankStep& loop, const Lengths& lengths, const Rank
   constexpr std::string_view kName = "measure_ddp_epoch";
   return measure_all_updates(kName, on_each_rank(loop), layout_of(kName, lengths, options),
                              updating, options, launcher_of(kName, ranks, loop.type(), place));
+}
+
+LeakReport measure_ddp_leaks(const RankStep& step, const Lengths& lengths, const Ranks& ranks,
+                             const LeakOptions& options, std::source_location place) {
+  constexpr std::string_view kName = "measure_ddp_leaks";
+  const auto call = [&](Probe& model, const Sequences& all, auto& optimizer, Rank* rank) {
+    step.on (*rank)(model, all, optimizer);
+  };
+  return measure_probe_leaks(kName, call, lengths, options,
+                             launcher_of(kName, ranks, step.type(), place));
 }
 
 Measured measure_samples_ddp(const RankSampleStep& step, const SampleBatch& batch,

@@ -28,12 +28,27 @@ struct Runaway {};
 bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 bool has_gradient(const Probe& probe) {
+  const InstrumentAtWork at_work;
   return std::ranges::any_of(probe.parameters(), [](const torch::Tensor& parameter) {
     return parameter.grad().defined() && parameter.grad().any().item<bool>();
   });
 }
 
+/// Passes each step on to the trial's optimizer, unless the injector fails it.
+class FailingOptimizer : public RecordingOptimizer {
+ public:
+  FailingOptimizer(torch::optim::Optimizer& real, Injector& injector)
+      : RecordingOptimizer(real.param_groups().front().params(), [this, &real, &injector] {
+          const auto bytes = static_cast<int64_t>(real.param_groups()[0].params()[0].nbytes());
+          TORCH_CHECK_WITH(OutOfMemoryError, !injector.refuses_step(), injected_error_text(bytes));
+          injector.count_step();
+          real.param_groups() = std::vector(param_groups());
+          real.step();
+        }) {}
+};
+
 void run_with_faults(Trial& trial, const Step& step, Injector& injector) {
+  FailingOptimizer optimizer(trial.optimizer(), injector);
   const SequenceFinder finder(trial.batch());
   Probe& probe = trial.probe();
   trial.run([&] {
@@ -57,7 +72,7 @@ void run_with_faults(Trial& trial, const Step& step, Injector& injector) {
       return !instrument_at_work() && injector.refuses(bytes, live, in_backward());
     });
     try {
-      step(probe, trial.batch().sequences, trial.optimizer());
+      step(probe, trial.batch().sequences, optimizer);
     } catch (const Runaway&) {
       throw std::runtime_error(runaway_error_text());
     }
@@ -65,84 +80,69 @@ void run_with_faults(Trial& trial, const Step& step, Injector& injector) {
   trial.end(step.takes_optimizer());
 }
 
-struct Sweep {
-  std::string_view operation;
-  Layout layout;
-  const Options& options;
-  const OomOptions& settings;
-
-  Reading run(const Step& step, Injector& injector) const {
-    Trial trial(operation, layout, options);
-    run_with_faults(trial, step, injector);
-    return trial.recorder().result().reading;
-  }
-
-  OomReport in_this_process(const Step& step) const {
-    return sweep_faults(operation, settings, 1, [&](const FaultPlan& plan) -> FaultRun {
-      Injector injector(plan);
-      try {
-        const Report report = make_report(run(step, injector));
-        return {injector.log(), report, ""};
-      } catch (const std::exception&) {
-        if (injector.log().faults == 0) throw;
-        return {injector.log(), std::nullopt, current_exception_text()};
-      }
-    });
-  }
-
-  std::string on_rank(const RankStep& step, Rank& rank) const {
-    const auto store = rank.group().getStore();
-    const auto read = [&](const std::string& key) -> std::optional<std::string> {
-      if (!store->check({key})) return std::nullopt;
-      return store->get_to_str(key);
-    };
-    const Batch batch = make_batch(layout);
-    const auto run_once = [&](Injector& injector) {
-      try {
-        return rank_part(run(step.on(rank), injector), batch);
-      } catch (...) {
-        throw std::runtime_error(current_exception_text());
-      }
-    };
-    return sweep_on_rank(
-        operation, settings,
-        {.index = rank.index(),
-         .world = rank.world(),
-         .post = [&](const std::string& key, const std::string& value) { store->set(key, value); },
-         .read = read,
-         .collective_calls = [&] { return collective_calls(rank); },
-         .run = run_once});
-  }
-};
-
-Sweep checked_sweep(std::string_view operation, const Lengths& lengths, const Options& options,
-                    const OomOptions& settings) {
+Layout checked_layout(std::string_view operation, const Lengths& lengths, const Options& options,
+                      const OomOptions& sweep) {
   require(options.device.is_cpu(), operation, ": faults are injected into the CPU allocator, but ",
           "the device is ", options.device, ". Run the step on the CPU.");
-  require_oom_options(operation, settings);
+  require_oom_options(operation, sweep);
   require_options(operation, options);
-  return {operation, layout_of(operation, lengths, options), options, settings};
+  return layout_of(operation, lengths, options);
+}
+
+SweepRank sweep_rank(const Rank& rank, std::function<std::string(Injector&)> run) {
+  const auto store = rank.group().getStore();
+  return {.index = rank.index(),
+          .world = rank.world(),
+          .post = [=](const std::string& key, const std::string& value) { store->set(key, value); },
+          .read =
+              [=](const std::string& key) {
+                return store->check({key}) ? std::optional(store->get_to_str(key)) : std::nullopt;
+              },
+          .collective_calls = [&rank] { return collective_calls(rank); },
+          .run = std::move(run)};
 }
 
 }  // namespace
 
 OomReport sweep_oom(const Step& step, const Lengths& lengths, const Options& options,
                     const OomOptions& sweep) {
-  return checked_sweep("sweep_oom", lengths, options, sweep).in_this_process(step);
+  constexpr std::string_view kName = "sweep_oom";
+  const Layout layout = checked_layout(kName, lengths, options, sweep);
+  return sweep_faults(kName, sweep, 1, [&](const FaultPlan& plan) -> FaultRun {
+    Injector injector(plan);
+    try {
+      Trial trial(kName, layout, options, {}, injector.amplification());
+      run_with_faults(trial, step, injector);
+      return {injector.log(), make_report(trial.recorder().result().reading), ""};
+    } catch (const std::exception&) {
+      if (!injector.explains_errors()) throw;
+      return {injector.log(), std::nullopt, current_exception_text()};
+    }
+  });
 }
 
 OomReport sweep_oom_ddp(const RankStep& step, const Lengths& lengths, const Ranks& ranks,
                         const Options& options, const OomOptions& sweep,
                         std::source_location place) {
-  const Sweep checked = checked_sweep("sweep_oom_ddp", lengths, options, sweep);
-  const Launcher launch = launcher_of(checked.operation, ranks, step.type(), place);
+  constexpr std::string_view kName = "sweep_oom_ddp";
+  const Layout layout = checked_layout(kName, lengths, options, sweep);
+  const auto on_rank = [&](Rank& rank) {
+    const auto run = [&](Injector& injector) {
+      try {
+        Trial trial(kName, layout, options, {}, injector.amplification());
+        run_with_faults(trial, step.on(rank), injector);
+        return rank_part(trial.recorder().result().reading, trial.batch());
+      } catch (...) {
+        throw std::runtime_error(current_exception_text());
+      }
+    };
+    return sweep_on_rank(kName, sweep, sweep_rank(rank, run));
+  };
   try {
-    return sweep_from_rank(
-        launch(checked.layout, [&](Rank& rank) { return checked.on_rank(step, rank); }).front());
+    return sweep_from_rank(launcher_of(kName, ranks, step.type(), place)(layout, on_rank).front());
   } catch (const RankFailure& failure) {
-    // Running out of time may say nothing about the fault at which it happened.
-    if (failure.kind() == RankFailure::Kind::timed_out) throw;
-    if (const auto broken = sweep_from_failure(failure.what())) return *broken;
+    const bool timed_out = failure.kind() == RankFailure::Kind::timed_out;
+    if (const auto broken = sweep_from_failure(failure.what(), timed_out)) return *broken;
     throw;
   }
 }

@@ -5,6 +5,7 @@
 
 #include "token_xray/batchers.hpp"
 #include "token_xray/ddp.hpp"
+#include "token_xray/ddp_leaks.hpp"
 #include "token_xray/ddp_samples.hpp"
 #include "token_xray/ddp_updates.hpp"
 #include "token_xray/intended.hpp"

@@ -24,16 +24,19 @@ std::vector<int64_t> integers_of(const torch::Tensor& tensor) {
   return {values.const_data_ptr<int64_t>(), values.const_data_ptr<int64_t>() + values.numel()};
 }
 
-LeakTrial::LeakTrial(const Lengths& lengths, const LeakOptions& options, int64_t fixed_vocab)
-    : recorder_(
-          "measure_leaks",
-          {lengths.values(), options.documents_attend, options.attending_groups, options.token_map,
-           options.adds_bos, options.ends_with_eos, options.bos_id, options.eos_id, fixed_vocab}) {}
+LeakTrial::LeakTrial(std::string_view operation, const Lengths& lengths, const LeakOptions& options,
+                     int64_t fixed_vocab)
+    : recorder_(operation, {lengths.values(), options.documents_attend, options.attending_groups,
+                            options.token_map, options.adds_bos, options.ends_with_eos,
+                            options.bos_id, options.eos_id, fixed_vocab}) {}
 
-LeakReport LeakTrial::run(const std::function<void(const Sequences&)>& step) {
+void LeakTrial::run(const std::function<void(const Sequences&)>& step) {
   const c10::InferenceMode no_inference(false);
   const torch::AutoGradMode gradients(true);
   step(recorder_.batch().sequences());
+}
+
+LeakReport LeakTrial::report() const {
   return recorder_.finish({{"libtorch", libtorch_version()}});
 }
 

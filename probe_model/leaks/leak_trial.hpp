@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "probe_model/measurements.hpp"
 #include "token_xray/measure_leaks.hpp"
 #include "xray/leaks/leak_recorder.hpp"
 
@@ -23,12 +24,13 @@ std::vector<int64_t> integers_of(const torch::Tensor& tensor);
 class LeakTrial : public std::enable_shared_from_this<LeakTrial> {
  public:
   /// `fixed_vocab` is the size of a vocabulary that cannot grow, or 0.
-  LeakTrial(const Lengths& lengths, const LeakOptions& options, int64_t fixed_vocab = 0);
+  LeakTrial(std::string_view operation, const Lengths& lengths, const LeakOptions& options,
+            int64_t fixed_vocab = 0);
 
-  int vocab() const { return recorder_.batch().vocab(); }
-  void note(std::string note) { recorder_.note(std::move(note)); }
-  /// Calls the step on the batch with gradients on, and reports what leaked.
-  LeakReport run(const std::function<void(const Sequences&)>& step);
+  LeakRecorder& recorder() { return recorder_; }
+  /// Calls the step on the batch with gradients on.
+  void run(const std::function<void(const Sequences&)>& step);
+  LeakReport report() const;
 
   /// `embedded` is the rows of `table` for `ids`. Both calls do nothing without gradients.
   void on_embedded(const torch::Tensor& ids, const torch::Tensor& table,
@@ -52,5 +54,13 @@ class LeakTrial : public std::enable_shared_from_this<LeakTrial> {
   /// The tensors at which they end: the table or, if that is frozen, each lookup's result.
   std::vector<torch::Tensor> anchors_;
 };
+
+/// Runs the user's step on one rank or, if that is null, in this process.
+using StepOn = std::function<void(Probe&, const Sequences&, torch::optim::Optimizer&, Rank*)>;
+
+/// The leak check on the probe, wherever it runs.
+LeakReport measure_probe_leaks(std::string_view operation, const StepOn& step,
+                               const Lengths& lengths, const LeakOptions& options,
+                               const Launcher& launch = {});
 
 }  // namespace xray::detail

@@ -28,11 +28,11 @@ Marks marks_of(const torch::Tensor& ids, const Inputs& inputs) {
   return marks;
 }
 
-ProbeTypes types_of(const LeakOptions& options) {
+ProbeTypes types_of(std::string_view operation, const LeakOptions& options) {
   const ProbeSettings probe_settings =
-      probe_settings_of("measure_leaks", {.dtype = options.dtype, .autocast = options.autocast});
-  require(options.device.is_cpu() || at::getAccelerator() == options.device.type(),
-          "measure_leaks: this LibTorch has no device ", options.device, ".");
+      probe_settings_of(operation, {.dtype = options.dtype, .autocast = options.autocast});
+  require(options.device.is_cpu() || at::getAccelerator() == options.device.type(), operation,
+          ": this LibTorch has no device ", options.device, ".");
   const bool wide = probe_settings.stored == Precision::float64;
   return {options.dtype.value_or(wide ? torch::kFloat64 : torch::kFloat32), options.autocast,
           options.device};
@@ -41,31 +41,60 @@ ProbeTypes types_of(const LeakOptions& options) {
 /// What the probe was given in this thread's current forward pass.
 thread_local std::pair<torch::Tensor, Marks> given;
 
-}  // namespace
-}  // namespace detail
-
-LeakReport measure_leaks(const Step& step, const Lengths& lengths, const LeakOptions& options) {
-  using detail::given;
-  const auto trial = std::make_shared<detail::LeakTrial>(lengths, options);
-  const std::shared_ptr<Probe> probe =
-      detail::live_probe(trial->vocab(), detail::types_of(options), options.seed);
-  detail::ProbeState& state = probe->state();
+void watch(Probe& probe, const std::shared_ptr<LeakTrial>& trial, bool on_rank) {
+  ProbeState& state = probe.state();
   state.on_forward = [](const torch::Tensor& ids, const Inputs& inputs) {
-    given = {ids, detail::marks_of(ids, inputs)};
+    given = {ids, marks_of(ids, inputs)};
   };
-  state.on_embedded = [trial, table = state.embedding](const torch::Tensor& embedded) {
+  state.on_embedded = [trial, on_rank, table = state.embedding](const torch::Tensor& embedded) {
     auto [ids, marks] = std::exchange(given, {});
-    trial->on_embedded(ids, table, embedded, std::move(marks));
+    // On a rank the gated passes stop before the table, since a hook on it may reduce its gradient.
+    // They then reach no parameter, and so start no collective call.
+    trial->on_embedded(ids, on_rank ? embedded : table, embedded, std::move(marks));
     return embedded;
   };
   state.on_hidden = [trial](const torch::Tensor& hidden) {
     trial->on_hidden(hidden);
     return hidden;
   };
-  return trial->run([&](const Sequences& sequences) {
-    torch::optim::SGD optimizer(probe->parameters(), 0.0);
-    step(*probe, sequences, optimizer);
-  });
+}
+
+}  // namespace
+
+LeakReport measure_probe_leaks(std::string_view operation, const StepOn& step,
+                               const Lengths& lengths, const LeakOptions& options,
+                               const Launcher& launch) {
+  const auto new_trial = [&] { return std::make_shared<LeakTrial>(operation, lengths, options); };
+  const std::shared_ptr<LeakTrial> whole = new_trial();
+  const LeakBatch& batch = whole->recorder().batch();
+  const ProbeTypes types = types_of(operation, options);
+  const auto run = [&](const std::shared_ptr<LeakTrial>& trial, Rank* rank) {
+    const std::shared_ptr<Probe> probe = live_probe(batch.vocab(), types, options.seed);
+    watch(*probe, trial, rank != nullptr);
+    trial->run([&](const Sequences& sequences) {
+      torch::optim::SGD optimizer(probe->parameters(), 0.0);
+      step(*probe, sequences, optimizer, rank);
+    });
+  };
+  if (launch) {
+    whole->recorder().merge_ranks(launch({.lengths = batch.lengths()}, [&](Rank& rank) {
+      const std::shared_ptr<LeakTrial> own = new_trial();
+      run(own, &rank);
+      return own->recorder().rank_part();
+    }));
+  } else {
+    run(whole, nullptr);
+  }
+  return whole->report();
+}
+
+}  // namespace detail
+
+LeakReport measure_leaks(const Step& step, const Lengths& lengths, const LeakOptions& options) {
+  const auto run = [&](Probe& model, const Sequences& all, auto& optimizer, Rank*) {
+    step(model, all, optimizer);
+  };
+  return detail::measure_probe_leaks("measure_leaks", run, lengths, options);
 }
 
 }  // namespace xray

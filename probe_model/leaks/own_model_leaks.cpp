@@ -109,8 +109,9 @@ LeakReport observe(const OwnModel& model, const std::function<void(const Sequenc
                 {weight_named(model.module, model.final_hidden, "final hidden state")}};
   require(mine.table.dim() == 2, "measure_leaks: the embedding \"", model.embedding,
           "\" must be a table of [vocabulary, width], but has shape ", mine.table.sizes(), ".");
-  mine.trial = std::make_shared<detail::LeakTrial>(lengths, options, mine.table.size(0));
-  if (!note.empty()) mine.trial->note(note);
+  mine.trial =
+      std::make_shared<detail::LeakTrial>("measure_leaks", lengths, options, mine.table.size(0));
+  if (!note.empty()) mine.trial->recorder().note(note);
 
   const at::CallbackHandle handle =
       at::addThreadLocalCallback(at::RecordFunctionCallback(before_operator, after_operator)
@@ -121,12 +122,12 @@ LeakReport observe(const OwnModel& model, const std::function<void(const Sequenc
     at::removeCallback(handle);
     observer = outer;
   });
-  LeakReport report = mine.trial->run(step);
+  mine.trial->run(step);
   require(mine.saw_embedding, "measure_leaks: the step looked no ids up in the embedding \"",
           model.embedding, "\". Name the token table, and run this model on the calling thread.");
   require(mine.saw_hidden, "measure_leaks: the step computed no final hidden state with \"",
           model.final_hidden, "\". Name the final norm or the head.");
-  return report;
+  return mine.trial->report();
 }
 
 }  // namespace

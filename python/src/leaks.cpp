@@ -56,6 +56,8 @@ void bind_recorder(nb::module_& module) {
       .def("note", &LeakRecorder::note)
       .def("add_blind_spot", &LeakRecorder::add_blind_spot)
       .def("replace_kernel", &LeakRecorder::replace_kernel)
+      .def("rank_part", &LeakRecorder::rank_part)
+      .def("merge_ranks", &LeakRecorder::merge_ranks, "parts"_a)
       .def("finish", &LeakRecorder::finish, "versions"_a);
 }
 

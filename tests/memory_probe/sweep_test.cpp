@@ -100,7 +100,86 @@ TEST(Sweep, PassesOtherTypesAndObjectives) {
   EXPECT_THAT(sweep.message, HasSubstr("even without a fault"));
 }
 
-TEST(Sweep, SparesCollatingClippingAndTheOptimizer) {
+void clip(Probe& model, double limit) {
+  torch::nn::utils::clip_grad_norm_(model.parameters(), limit);
+}
+
+TEST(Sweep, UndoesClippingThatActsAtTheCostOfAFewRuns) {
+  for (const auto& [limit, type] :
+       {std::pair{1.234e-5, torch::kFloat64}, {0.37, torch::kFloat16}}) {
+    int runs = 0;
+    const auto clips = [&](Probe& model, const Sequences& sequences) {
+      ++runs;
+      replays(model, sequences);
+      clip(model, limit);
+    };
+    const xray::OomReport sweep = xray::sweep_oom(clips, kBatch, {.dtype = type}, {.stride = 5});
+    EXPECT_SURVIVES_OOM(sweep);
+    EXPECT_GT(sweep.recovered, 50);
+    EXPECT_LT(runs, sweep.recovered + 12);
+  }
+}
+
+TEST(Sweep, FindsMisplacedClippingEvenIfOnlyTheRetryHasIt) {
+  const auto clips_each = [](size_t first) {
+    const auto step = [first](Probe& model, const Sequences& sequences) {
+      halving(first, [&](size_t size) {
+        model.zero_grad();
+        for (const Sequences& batch : cut(sequences, size)) {
+          (summed_loss(model, batch) / targets_in(sequences)).backward();
+          clip(model, 1);
+        }
+      });
+    };
+    return xray::sweep_oom(step, kBatch, {}, {.stride = 40});
+  };
+  EXPECT_EQ(cause_of(clips_each(4)), "clipped-early");
+  const xray::OomReport retry = clips_each(8);
+  EXPECT_EQ(retry.outcome, Outcome::fail);
+  EXPECT_EQ(retry.first_break->kind, Kind::allocation);
+  EXPECT_EQ(retry.causes.back().id, "clipped-early");
+}
+
+TEST(Sweep, NamesTheSameCausesInAStepThatClips) {
+  const auto keeps_gradients = [](Probe& model, const Sequences& sequences) {
+    never_clears(model, sequences);
+    clip(model, 1.234e-5);
+  };
+  EXPECT_EQ(cause_of(xray::sweep_oom(keeps_gradients)), "oom-partial-gradients");
+  xray::AdaptiveBatcher kept(8);
+  const auto keeps_batcher = [&](Probe& model, const Sequences& sequences) {
+    kept.backward(model, lengths_of(sequences), loss_of(model, sequences));
+    clip(model, 1);
+  };
+  EXPECT_EQ(cause_of(xray::sweep_oom(keeps_batcher)), "oom-step-keeps-state");
+}
+
+TEST(Sweep, FailsTheOptimizerStep) {
+  using Optimizer = torch::optim::Optimizer;
+  const auto on_error =
+      [](const std::function<void(Probe&, const Sequences&, Optimizer&)>& recover) {
+        const auto step = [&](Probe& model, const Sequences& sequences, Optimizer& update) {
+          replays(model, sequences);
+          try {
+            update.step();
+          } catch (const c10::OutOfMemoryError&) {
+            recover(model, sequences, update);
+          }
+        };
+        return xray::sweep_oom(step, kBatch, {}, {.stride = 150, .byte_caps = false});
+      };
+  EXPECT_SURVIVES_OOM(on_error([](auto&, auto&, Optimizer& update) { update.step(); }));
+  const xray::OomReport skips = on_error([](auto&, auto&, auto&) {});
+  EXPECT_EQ(cause_of(skips), "oom-samples-lost");
+  EXPECT_EQ(skips.first_break->kind, Kind::optimizer_step);
+  const xray::OomReport adds = on_error([](Probe& model, const Sequences& all, Optimizer& update) {
+    accumulate(model, all, 4);
+    update.step();
+  });
+  EXPECT_EQ(cause_of(adds), "oom-partial-gradients");
+}
+
+TEST(Sweep, SparesCollatingAndClippingAndLetsTheOptimizersErrorEndTheRun) {
   const auto whole = [](Probe& model, const Sequences& sequences, torch::optim::Optimizer& update) {
     torch::ones({100'000}).sum();
     replays(model, sequences);

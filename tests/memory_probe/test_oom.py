@@ -1,7 +1,9 @@
+import contextlib
 import gc
 
 import pytest
 import torch
+import torch.distributed as dist
 from accelerate.utils import find_executable_batch_size
 from token_xray import assert_survives_oom, intended, sweep_oom
 from torch.utils._python_dispatch import _get_current_dispatch_mode
@@ -113,7 +115,97 @@ def test_the_assertion_shows_the_point_the_cause_and_the_fix():
         assert_survives_oom(never_clears, LENGTHS, stride=7)
 
 
-def test_spares_clipping_and_the_optimizer():
+@pytest.mark.parametrize(("limit", "dtype"), [(1.234e-5, None), (0.37, torch.float16)])
+def test_undoes_clipping_that_acts(limit, dtype):
+    def clips(model, sequences):
+        step(model, sequences)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
+
+    assert assert_survives_oom(clips, LENGTHS, dtype=dtype, stride=60).recovered > 2
+
+
+@pytest.mark.parametrize(("first", "kind"), [(2, "none"), (4, "allocation")])
+def test_finds_misplaced_clipping_even_if_only_the_retry_has_it(first, kind):
+    def clips_each(model, sequences):
+        def attempt(size):
+            model.zero_grad()
+            for start in range(0, 4, size):
+                accumulate(model, sequences[start : start + size], size, targets=25)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+        halving(attempt, first)
+
+    sweep = sweep_oom(clips_each, LENGTHS, **QUICK)
+    assert (sweep.outcome, sweep.first_break.kind) == ("fail", kind)
+    assert sweep.causes[-1].id == "clipped-early"
+
+
+@pytest.mark.parametrize(
+    ("recover", "causes"),
+    [
+        (lambda again, optimizer: optimizer.step(), []),
+        (lambda again, optimizer: (optimizer.zero_grad(), again(), optimizer.step()), []),
+        (lambda again, optimizer: None, ["oom-samples-lost"]),
+        (lambda again, optimizer: (again(), optimizer.step()), ["oom-partial-gradients"]),
+    ],
+)
+def test_fails_the_optimizer_step(recover, causes):
+    def whole(model, sequences):
+        optimizer = torch.optim.AdamW(model.parameters())
+        step(model, sequences)
+        try:
+            optimizer.step()
+        except torch.OutOfMemoryError:
+            recover(lambda: accumulate(model, sequences, 4), optimizer)
+
+    sweep = sweep_oom(whole, LENGTHS, stride=1000, byte_caps=False)
+    assert [cause.id for cause in sweep.causes] == causes
+    assert not causes or sweep.first_break.kind == "optimizer_step"
+
+
+def on_two_ranks(recover):
+    def rank_step(model, sequences):
+        recover(model, sequences[dist.get_rank() :: 2])
+        for weight in model.parameters():
+            if weight.grad is not None:
+                dist.all_reduce(weight.grad)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.234e-5)
+
+    return sweep_oom(rank_step, LENGTHS, world=2, stride=80, byte_caps=False)
+
+
+def replays(model, own):
+    halving(lambda size: (model.zero_grad(), accumulate(model, own, size, 25)), 2)
+
+
+def test_passes_a_right_recovery_on_ranks():
+    sweep = on_two_ranks(replays)
+    sweep.assert_survives_oom()
+    assert sweep.recovered > 2
+
+
+def test_finds_what_only_the_last_rank_gets_wrong():
+    def drops(model, own):
+        rest = dist.get_rank()
+        halving(
+            lambda n: (model.zero_grad(), accumulate(model, own[: 2 - rest + n // 2], n, 25)), 2
+        )
+
+    sweep = on_two_ranks(drops)
+    assert (sweep.causes[0].id, sweep.first_break.rank) == ("oom-samples-lost", 1)
+
+
+def test_names_a_rank_that_skips_the_reduction():
+    def skips_it(model, sequences):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            accumulate(model, sequences[dist.get_rank() :: 2], 2, 25)
+            dist.all_reduce(model.lm_head.weight.grad)
+            dist.all_reduce(model.get_input_embeddings().weight.grad)
+
+    assert sweep_oom(skips_it, LENGTHS, world=2).causes[0].id == "oom-ranks-out-of-step"
+
+
+def test_spares_clipping_and_lets_the_optimizers_error_end_the_run():
     def whole(model, sequences):
         optimizer = torch.optim.AdamW(model.parameters())
         halving(lambda size: (optimizer.zero_grad(), accumulate(model, sequences, size)))

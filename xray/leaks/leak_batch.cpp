@@ -91,6 +91,10 @@ void LeakBatch::assign_ids(std::string_view operation) {
   vocab_ = static_cast<int>(origins_.size()) + kSpareIds;
 }
 
+bool LeakBatch::has_users_lengths() const {
+  return !request_.every_cut && request_.lengths != default_lengths().values();
+}
+
 bool LeakBatch::may_attend(int reader, int source) const {
   return request_.documents_attend ||
          (group_[reader] != kNobody && group_[reader] == group_[source]);

@@ -91,6 +91,8 @@ class LeakBatch {
   bool checks_across() const { return !request_.documents_attend; }
   bool is_small() const { return tokens() <= kSmallLeakBatch || maps_tokens(); }
   bool cuts_everywhere() const { return is_small() || request_.every_cut; }
+  /// False for the default lengths, and for a trainer's batch whose lengths were left open.
+  bool has_users_lengths() const;
   int64_t bos_id() const { return request_.bos_id; }
 
   /// Whether `reader` is meant to see `source` where that comes before it.

@@ -233,6 +233,12 @@ Cause one_sender(int sequence) {
           "train on at least two sequences of two or more tokens."};
 }
 
+Cause one_sender_per_rank() {
+  return {"one-sequence-trained",
+          "no rank trained on more than one sequence, so none could leak into another.",
+          "give more lengths, so that a rank gets at least two sequences."};
+}
+
 Cause no_mixing() {
   return {"no-mixing", "no gradient passed from any token to another, so no leak could have shown.",
           "turn on the layers that mix tokens: give frozen weights and gates values other than "

@@ -28,6 +28,10 @@ class LeakEvidence {
   bool depends_on_kernel() const;
   int reach() const { return back_.reached; }
 
+  /// As text for another process, whose `add` takes it.
+  std::string packed() const;
+  void add(const std::string& packed);
+
  private:
   /// causes() lists them in this order.
   enum class Fault {
@@ -75,6 +79,7 @@ namespace leak_cause {
 // Reasons for no reading that only a leak check has.
 Cause no_signal();
 Cause one_sender(int sequence);
+Cause one_sender_per_rank();
 Cause no_mixing();
 Cause too_short();
 Cause detached_cache(int sequence);

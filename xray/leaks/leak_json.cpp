@@ -90,6 +90,7 @@ LeakReading reading_from(SavedMembers& saved) {
   saved.whole("passes").get_to(reading.passes);
   saved.whole("unrestartedPositions", 0, count - 1).get_to(reading.unrestarted);
   saved.at("blindSpots").get_to(reading.blind_spots);
+  if (saved.has("hiddenByLengths")) saved.at("hiddenByLengths").get_to(reading.hidden_by_lengths);
   saved.at("notes").get_to(reading.notes);
   if (saved.has("versions")) saved.at("versions").get_to(reading.versions);
   return reading;
@@ -139,6 +140,7 @@ std::string LeakReport::to_json() const {
   saved["schemaVersion"] = detail::kLeakVersion;
   saved["causes"] = reading_->causes;
   saved["versions"] = reading_->versions;
+  if (!reading_->hidden_by_lengths.empty()) saved["hiddenByLengths"] = reading_->hidden_by_lengths;
   return detail::dump(saved) + "\n";
 }
 

@@ -26,6 +26,8 @@ struct LeakReading {
   int passes = 0;
   std::vector<Cause> causes;
   std::vector<std::string> blind_spots;
+  /// Those of the blind spots that the user's own lengths cause.
+  std::vector<std::string> hidden_by_lengths;
   std::vector<std::string> notes;
   std::map<std::string, std::string> versions;
 };

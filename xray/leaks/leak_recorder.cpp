@@ -52,6 +52,7 @@ void LeakRecorder::note_layout(const Rows& rows) {
       padded_ |= owner == kNobody;
       if (marks.detached_cache && batch_.opens(rows, place)) reads_detached_cache_ = owner;
       if (owner == kNobody || (place > row && rows.owner[place - 1] == owner)) continue;
+      fed_.insert(owner);
       if (first == kNobody) first = place;
       if (owner == rows.owner[first]) continue;
       packed_ = true;
@@ -66,6 +67,20 @@ void LeakRecorder::note_layout(const Rows& rows) {
   }
 }
 
+bool LeakRecorder::could_pack() const {
+  std::vector<int> lengths;
+  lengths.reserve(fed_.size());
+  for (const int i : fed_) lengths.push_back(static_cast<int>(batch_.sequences()[i].size()));
+  std::ranges::sort(lengths);
+  return packed_ || (lengths.size() > 1 && lengths[0] + lengths[1] <= longest_row_);
+}
+
+bool LeakRecorder::could_pad() const {
+  const Sequences& all = batch_.sequences();
+  return padded_ || std::ranges::any_of(
+                        fed_, [&](int i) { return all[i].size() != all[*fed_.begin()].size(); });
+}
+
 std::vector<std::string> LeakRecorder::blind_spots() const {
   std::vector<std::string> spots = blind_spots_;
   if (!replaced_kernel_.empty()) {
@@ -78,18 +93,20 @@ std::vector<std::string> LeakRecorder::blind_spots() const {
   if (!silent.empty()) {
     spots.push_back(text("leaks from ", sequences_named(silent), ", which sent no gradient"));
   }
-  // A step that had the chance to pack or to pad, and did not, has no such fault to hide.
-  std::vector<int> lengths = batch_.lengths();
-  std::ranges::sort(lengths);
-  if (!packed_ && (lengths.size() == 1 || lengths[0] + lengths[1] > longest_row_)) {
-    spots.emplace_back("faults of packing, since no row had room for two sequences");
-  }
-  if (!padded_ && lengths.front() == lengths.back()) {
-    spots.emplace_back("faults of padding, since all lengths are equal and no row held any");
-  }
   for (const int64_t id : inferred_bos_) {
     spots.push_back(text("one attended pad of id ", id,
                          ", which stood before every sequence of a pass and was taken for a BOS"));
+  }
+  return spots;
+}
+
+std::vector<std::string> LeakRecorder::hidden_by_lengths() const {
+  std::vector<std::string> spots;
+  // A step that had the chance to pack or to pad, and did not, has no such fault to hide.
+  if (!could_pack())
+    spots.emplace_back("faults of packing, since no row had room for two sequences");
+  if (!could_pad()) {
+    spots.emplace_back("faults of padding, since all lengths are equal and no row held any");
   }
   if (!tally_.cut_everywhere) {
     spots.push_back(text("a look-ahead at a few tokens only, since a batch of over ",
@@ -101,6 +118,7 @@ std::vector<std::string> LeakRecorder::blind_spots() const {
 std::optional<Cause> LeakRecorder::why_no_reading() const {
   if (no_reading_) return no_reading_;
   const std::vector<Cause> causes = tally_.evidence.causes();
+  if (causes.empty() && unread_on_ranks_) return unread_on_ranks_;
   const auto sent = [](double own) { return own > 0; };
   const auto senders = std::ranges::count_if(tally_.own, sent);
   if (senders == 0) return leak_cause::no_signal();
@@ -156,7 +174,12 @@ LeakReport LeakRecorder::finish(const std::map<std::string, std::string>& versio
   for (const auto& [forward, passes] : tally_.passes) {
     reading->passes = std::max(reading->passes, passes);
   }
-  if (reading->causes.empty()) reading->blind_spots = blind_spots();
+  if (reading->causes.empty()) {
+    const std::vector<std::string> hidden = hidden_by_lengths();
+    reading->blind_spots = blind_spots();
+    reading->blind_spots.insert(reading->blind_spots.end(), hidden.begin(), hidden.end());
+    if (batch_.has_users_lengths()) reading->hidden_by_lengths = hidden;
+  }
   return LeakReport(reading);
 }
 

@@ -37,6 +37,12 @@ class LeakRecorder {
   /// The user's attention kernel could not run, and a plain one took its place.
   void replace_kernel(std::string name) { replaced_kernel_ = std::move(name); }
 
+  /// What one rank sends, once its step has ended.
+  std::string rank_part() const;
+  /// Takes the place of the events above, in a recorder with the same request as each rank's.
+  /// Throws std::invalid_argument if the ranks checked other lengths.
+  void merge_ranks(const std::vector<std::string>& parts);
+
   /// `versions` names the libraries that ran the step.
   LeakReport finish(const std::map<std::string, std::string>& versions = {}) const;
 
@@ -44,7 +50,11 @@ class LeakRecorder {
   /// Records how the rows are packed and padded, and where their position ids do not restart.
   void note_layout(const Rows& rows);
   std::optional<Cause> why_no_reading() const;
+  /// Whether the step had the chance to pack, or to pad, the sequences that it fed the model.
+  bool could_pack() const;
+  bool could_pad() const;
   std::vector<std::string> blind_spots() const;
+  std::vector<std::string> hidden_by_lengths() const;
 
   LeakBatch batch_;
   std::deque<Rows> forwards_;
@@ -55,11 +65,14 @@ class LeakRecorder {
   std::string replaced_kernel_;
   std::set<int> unrestarted_;
   std::set<int64_t> inferred_bos_;
+  std::set<int> fed_;
   bool packed_ = false;
   bool padded_ = false;
   int longest_row_ = 0;
   /// A sequence that began with a detached cache, or kNobody.
   int reads_detached_cache_ = kNobody;
+  /// Why the ranks give no reading, unless one of them shows a leak.
+  std::optional<Cause> unread_on_ranks_;
 };
 
 }  // namespace xray::detail

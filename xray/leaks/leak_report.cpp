@@ -191,6 +191,7 @@ Verdict check_no_leak(const LeakReport& report) {
   if (reading.read) verdict.outcome = verdict.max_deviation == 0 ? Outcome::pass : Outcome::fail;
   verdict.causes = reading.causes;
   verdict.blind_spots = reading.blind_spots;
+  verdict.hidden_by_lengths = reading.hidden_by_lengths;
 
   std::string& message = verdict.message;
   message = "Expected: no sequence's loss reaches another sequence, a future token or padding\n";

@@ -142,6 +142,11 @@ Cause not_recovered(const FaultLog& log, const std::string& error) {
           "micro-batches, down to one sequence."};
 }
 
+Cause update_skipped() {
+  return {"oom-samples-lost", "the step catches the error, and ends without making its update.",
+          "let an error from the optimizer end the run, or call the optimizer again."};
+}
+
 Cause endless_retry(const FaultLog& log, const FaultPlan& plan) {
   if (log.faults < plan.max_faults) {
     return {"oom-endless-retry",

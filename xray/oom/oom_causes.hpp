@@ -14,6 +14,8 @@ std::vector<Cause> diagnose(const FaultLog& clean, const FaultLog& log, const Re
 
 /// The step threw `error` although it could have gone on.
 Cause not_recovered(const FaultLog& log, const std::string& error);
+/// The step went on after its optimizer had failed, and did not call it again.
+Cause update_skipped();
 Cause endless_retry(const FaultLog& log, const FaultPlan& plan);
 Cause ranks_out_of_step();
 Cause rank_failed();

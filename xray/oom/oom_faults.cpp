@@ -58,4 +58,11 @@ bool Injector::refuses(int64_t bytes, int64_t live, bool in_backward) {
   return true;
 }
 
+bool Injector::refuses_step() {
+  if (plan_.fault.kind != OomFault::Kind::optimizer_step || log_.faults > 0) return false;
+  ++log_.faults;
+  passes_since_fault_ = 0;
+  return true;
+}
+
 }  // namespace xray::detail

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "token_xray/oom_report.hpp"
+#include "xray/trial/clipping.hpp"
 
 namespace xray::detail {
 
@@ -34,6 +36,8 @@ struct FaultLog {
   int64_t allocations = 0;
   int64_t peak = 0;
   int64_t faults = 0;
+  /// The optimizer steps that were made, of those that could have been failed.
+  int64_t steps = 0;
   /// The step kept retrying, and ended only because the faults stopped or an exception stopped it.
   bool endless = false;
 };
@@ -47,12 +51,15 @@ struct FaultPlan {
   int64_t longest = 0;
   /// Never fail such a pass, so that a right step need not give up.
   bool spares_smallest = false;
+  /// Set for a run with a large gradient, by which clipping is judged.
+  std::optional<Amplification> amplification{};
 
   bool is_smallest(const SweptPass& pass) const;
 };
 
 /// Allocations can fail from the start of a forward pass to the end of the backward pass after it.
-/// Collating, recovering and the optimizer lie outside: a right step need not guard them.
+/// Collating, recovering and clipping lie outside: a right step need not guard them. The first
+/// optimizer step can fail too, but only before it has changed anything.
 class Injector {
  public:
   explicit Injector(FaultPlan plan) : plan_(std::move(plan)) {}
@@ -65,7 +72,14 @@ class Injector {
   bool begin_pass(std::vector<int> sequences, int64_t positions, bool has_gradient);
   /// Whether to fail an allocation of `bytes` when the run already holds `live`.
   bool refuses(int64_t bytes, int64_t live, bool in_backward);
+  /// Whether to fail the optimizer step that is about to begin.
+  bool refuses_step();
+  void count_step() { ++log_.steps; }
 
+  /// How the front end must build the trial.
+  Amplification amplification() const { return plan_.amplification.value_or(Amplification{}); }
+  /// Whether an exception from the step is a result of the sweep. If not, it passes through.
+  bool explains_errors() const { return log_.faults > 0 || plan_.amplification; }
   const FaultLog& log() const { return log_; }
 
  private:

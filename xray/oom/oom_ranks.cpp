@@ -16,7 +16,7 @@ namespace detail {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SweptPass, sequences, positions, first_allocation,
                                    first_in_backward, failed, inherits_gradient)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FaultLog, passes, allocations, peak, faults, endless)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FaultLog, passes, allocations, peak, faults, steps, endless)
 
 namespace {
 
@@ -32,7 +32,8 @@ FaultRun run_on_all_ranks(const FaultPlan& plan, const SweepRank& rank, RankExch
   const std::string announcement = text(kAnnouncement, json(plan.fault).dump(), "\n");
   std::cerr << announcement;
   try {
-    Injector injector(plan.fault.rank == rank.index ? plan : FaultPlan{});
+    Injector injector(
+        plan.fault.rank == rank.index ? plan : FaultPlan{.amplification = plan.amplification});
     const std::string reading = rank.run(injector);
     const std::string own = pack({reading, json(injector.log()).dump()});
     FaultRun run;
@@ -90,7 +91,9 @@ OomReport sweep_from_rank(const std::string& result) {
   return sweep;
 }
 
-std::optional<OomReport> sweep_from_failure(const std::string& message) {
+std::optional<OomReport> sweep_from_failure(const std::string& message, bool timed_out) {
+  // Running out of time may say nothing about the fault at which it happened.
+  if (timed_out) return std::nullopt;
   OomFault fault;
   std::string evidence;
   std::istringstream lines(message);

@@ -30,7 +30,7 @@ std::string sweep_on_rank(std::string_view operation, const OomOptions& options,
 /// Throws std::invalid_argument if the sweep did.
 OomReport sweep_from_rank(const std::string& result);
 
-/// From the message of a launch in which a rank threw or crashed. Nothing if no fault was to blame.
-std::optional<OomReport> sweep_from_failure(const std::string& message);
+/// From the message of a launch that failed. Nothing if no fault was to blame.
+std::optional<OomReport> sweep_from_failure(const std::string& message, bool timed_out);
 
 }  // namespace xray::detail

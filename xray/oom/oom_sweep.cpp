@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <ostream>
 
 #include "xray/oom/oom_causes.hpp"
@@ -58,6 +59,19 @@ Report without_failed_attempts(const Report& report, const FaultLog& clean, cons
   return make_report(std::move(reading));
 }
 
+/// The sequences of each forward pass.
+std::vector<std::vector<int>> micro_batches(const FaultLog& log) {
+  std::vector<std::vector<int>> batches;
+  batches.reserve(log.passes.size());
+  for (const SweptPass& pass : log.passes) batches.push_back(pass.sequences);
+  return batches;
+}
+
+bool begins_alike(const FaultLog& clean, const FaultLog& log) {
+  if (clean.passes.empty() || log.passes.empty()) return clean.passes.size() == log.passes.size();
+  return log.passes.front().sequences.size() == clean.passes.front().sequences.size();
+}
+
 class Sweep {
  public:
   Sweep(std::string_view operation, const OomOptions& options, int world, const RunUnderFault& run)
@@ -71,7 +85,7 @@ class Sweep {
             ": no fault fired, so nothing was tested. ",
             world_ > 1 ? "Some rank needs a micro-batch of two or more sequences."
                        : "The step must call the model in the same way on every run.");
-    conclude();
+    if (fail_optimizer()) conclude();
     return result_;
   }
 
@@ -89,9 +103,10 @@ class Sweep {
     require(clean_.allocations / options_.stride <= kMaxFailedAllocations, operation_,
             ": a sweep fails at most ", kMaxFailedAllocations, " allocations, but the step makes ",
             clean_.allocations, ". Use fewer sequences, or a stride.");
-    const Report& report = *run.report;
+    result_.intended = options_.intended ? *options_.intended : token_mean_objective(*run.report);
+    large_runs_.clear();
+    const Report report = with_clipping_judged(run);
     result_.report = report;
-    result_.intended = options_.intended ? *options_.intended : token_mean_objective(report);
     const Verdict verdict = check_weights(report, *result_.intended);
     if (!verdict.passed()) {
       stop(report, verdict);
@@ -160,6 +175,49 @@ class Sweep {
     return true;
   }
 
+  /// A step may let this error end the run. On ranks that would end the launch, so they are spared.
+  bool fail_optimizer() {
+    if (world_ > 1 || clean_.steps == 0) return true;
+    plan_fault(Kind::optimizer_step, 1, "the optimizer step fails, before it changes any weight");
+    const FaultRun run = run_(plan_);
+    failed_optimizer_ = run.log.faults > 0;
+    if (!run.report && !run.log.endless) return true;
+    if (run.report && failed_optimizer_ && run.log.steps < clean_.steps) {
+      stop(Outcome::fail, {oom::update_skipped()});
+      return false;
+    }
+    return judge(run) != End::broke;
+  }
+
+  /// Judges clipping as a measurement does, by a run with the same fault and a large gradient. A
+  /// retry may clip where the first attempt does not, so each order of micro-batches gets such a
+  /// run. It serves all faults that lead to that order, for as long as they pass.
+  Report with_clipping_judged(const FaultRun& run) {
+    const std::vector<Reading> first = readings_of(*run.report);
+    FaultPlan amplified = plan_;
+    amplified.amplification = second_run(first);
+    if (!amplified.amplification) return *run.report;
+    const auto against = [&](const Report& large) {
+      return make_report(judge_clipping(first, readings_of(large)).front());
+    };
+    if (const auto known = large_runs_.find(micro_batches(run.log)); known != large_runs_.end()) {
+      Report report = against(known->second);
+      if (check_weights(report, *result_.intended).passed()) return report;
+    }
+    const FaultRun large = run_(amplified);
+    if (!begins_alike(clean_, large.log)) {
+      return make_report(without_reading(first.front(), oom::keeps_state()));
+    }
+    if (large.report) {
+      large_runs_.insert_or_assign(micro_batches(run.log), *large.report);
+      return against(*large.report);
+    }
+    // That run may take a few more bytes, and so give up under a cap that this one survived.
+    const auto clean = large_runs_.find(micro_batches(clean_));
+    if (large.log.faults > 0 && clean != large_runs_.end()) return against(clean->second);
+    return make_report(judge_clipping(first, {}, large.error).front());
+  }
+
   void plan_fault(Kind kind, int64_t value, const std::string& what) {
     const int rank = plan_.fault.rank;
     plan_.fault = {kind, value, rank, world_ > 1 ? text(what, ", on rank ", rank) : what};
@@ -169,7 +227,7 @@ class Sweep {
     const FaultLog& log = run.log;
     if (log.endless) return stop(Outcome::fail, {oom::endless_retry(log, plan_)});
     if (run.report) {
-      const Report report = without_failed_attempts(*run.report, clean_, log);
+      const Report report = without_failed_attempts(with_clipping_judged(run), clean_, log);
       result_.report = report;
       Verdict verdict = check_weights(report, *result_.intended);
       if (!verdict.passed()) {
@@ -183,10 +241,7 @@ class Sweep {
         return std::ranges::count(verdict.blind_spots, spot) == 0;
       });
     }
-    if (log.passes.empty() ||
-        log.passes.front().sequences.size() != clean_.passes.front().sequences.size()) {
-      return stop(Outcome::no_reading, {oom::keeps_state()});
-    }
+    if (!begins_alike(clean_, log)) return stop(Outcome::no_reading, {oom::keeps_state()});
     if (log.faults == 0) return End::no_fault;
     if (run.report) {
       ++result_.recovered;
@@ -218,7 +273,9 @@ class Sweep {
 
   void conclude() {
     auto& spots = result_.blind_spots;
-    spots = {"faults outside forward and backward, such as in the optimizer"};
+    spots = {failed_optimizer_
+                 ? "faults outside forward and backward, except where the optimizer step begins"
+                 : "faults outside forward and backward, such as in the optimizer"};
     if (options_.stride > 1)
       spots.push_back(text("all but one in ", options_.stride, " allocations"));
     if (faults_not_fired_ > 0)
@@ -253,6 +310,9 @@ class Sweep {
   std::array<int, 2> recovered_in_{};
   int caps_survived_ = 0;
   int faults_not_fired_ = 0;
+  bool failed_optimizer_ = false;
+  /// The runs with a large gradient, by the micro-batches of the run that each was made for.
+  std::map<std::vector<std::vector<int>>, Report> large_runs_;
 };
 
 }  // namespace
@@ -286,6 +346,7 @@ Panel oom_panel(const OomReport& sweep, const std::optional<Expectation>& expect
   if (sweep.passed()) panel.summary = text("survives ", sweep.recovered, " faults");
   if (broke.kind == Kind::allocation) panel.summary = text("breaks at allocation ", broke.value);
   if (broke.kind == Kind::byte_cap) panel.summary = "breaks under " + byte_text(broke.value);
+  if (broke.kind == Kind::optimizer_step) panel.summary = "breaks in the optimizer";
   if (!expected) return panel;
 
   panel.surprise = unexpected_cause(sweep.causes, expected->cause);

@@ -18,7 +18,7 @@ inline constexpr int64_t kMaxFailedAllocations = 5'000;
 struct FaultRun {
   /// From the rank that the plan names.
   FaultLog log;
-  /// The weights, or else the text of the exception that ended the run after a fault.
+  /// The weights, or else the text of an exception that the injector explains.
   std::optional<Report> report;
   std::string error;
 };
@@ -28,8 +28,9 @@ using RunUnderFault = std::function<FaultRun(const FaultPlan&)>;
 /// Refuses bad options, naming `operation`.
 void require_oom_options(std::string_view operation, const OomOptions& options);
 
-/// For each rank in turn: a run without faults, one for each allocation, then falling byte caps.
-/// Stops at the first run that breaks. Throws std::invalid_argument if no fault could fire.
+/// For each rank in turn: a run without faults, one for each allocation, falling byte caps,
+/// and, without ranks, a fault in the optimizer. Stops at the first run that breaks. Throws
+/// std::invalid_argument if no fault could fire.
 OomReport sweep_faults(std::string_view operation, const OomOptions& options, int world,
                        const RunUnderFault& run);
 

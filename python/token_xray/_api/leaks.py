@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,6 +11,7 @@ import transformers
 
 from token_xray import _core
 from token_xray._probes.leak_probe import LeakProbe, default_config, leak_probe
+from token_xray._ranks.launch import run_on_ranks
 from token_xray._results.leak_report import LeakReport
 from token_xray._support.arguments import integers
 from token_xray._support.options import Options, precision
@@ -21,7 +23,7 @@ from token_xray._trials.leak_trial import LeakTrial
 _OPERATION = "leaks"
 _ABOUT_LEAKS = ("documents_attend", "attending_groups", "token_map")
 _ABOUT_ROWS = ("adds_bos", "adds_eos", "ends_with_eos", "bos_id", "eos_id")
-_ABOUT_PROBE = ("seed", "dtype", "autocast", "device")
+_ABOUT_PROBE = ("seed", "dtype", "autocast", "device", "timeout")
 
 
 def _request(given: dict[str, Any]) -> _core.LeakRequest:
@@ -65,22 +67,48 @@ def _probe(recorder: _core.LeakRecorder, options: Options) -> LeakProbe:
     return probe
 
 
-def _of_step(
-    step: Callable[..., object],
-    lengths: Iterable[Any] | None,
-    request: _core.LeakRequest,
-    options: Options,
-) -> LeakReport:
+def _report(recorder: _core.LeakRecorder) -> LeakReport:
+    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+    return LeakReport(recorder.finish(versions))
+
+
+def _step_recorder(lengths: list[int], given: dict[str, Any]) -> _core.LeakRecorder:
+    request = _request(given)
+    request.lengths = lengths
+    return _core.LeakRecorder(_OPERATION, request)
+
+
+def _run_step(
+    step: Callable[..., object], new_recorder: Callable[[], _core.LeakRecorder], options: Options
+) -> _core.LeakRecorder:
     __tracebackhide__ = True
-    given = _core.default_lengths() if lengths is None else lengths
-    request.lengths = integers(_OPERATION, "lengths", given)
-    recorder, changes = _core.LeakRecorder(_OPERATION, request), Changes()
+    recorder, changes = new_recorder(), Changes()
     with undisturbed():
         probe = _probe(recorder, options)
         if isinstance(original := base_model(options.config), transformers.PreTrainedModel):
             copy_patches(original, probe.model, changes)
-    trial = LeakTrial(recorder, probe)
-    return trial.run(lambda: step(probe.model, recorder.sequences), changes.could_leak)
+    LeakTrial(recorder, probe).run(
+        lambda: step(probe.model, recorder.sequences), changes.could_leak
+    )
+    return recorder
+
+
+def _of_step(
+    step: Callable[..., object],
+    new_recorder: Callable[[], _core.LeakRecorder],
+    options: Options,
+    world: int | None,
+) -> LeakReport:
+    __tracebackhide__ = True
+    run = partial(_run_step, step, new_recorder, options)
+    if world is None:
+        return _report(run())
+    [world] = integers(_OPERATION, "[world]", [world])
+    whole = new_recorder()
+    whole.merge_ranks(
+        run_on_ranks(_OPERATION, lambda: run().rank_part(), world, options.timeout, __name__)
+    )
+    return _report(whole)
 
 
 def _recorder(
@@ -137,16 +165,19 @@ def _of_trainer(
             rebuilt(_OPERATION, trainer, probe.model, traced.rows, changes) as copy,
             traced.special if traced.special.moved else nullcontext(),
         ):
-            return LeakTrial(traced.batch, probe).run(
+            LeakTrial(traced.batch, probe).run(
                 lambda: train_one_update(_OPERATION, copy, batch_checker(traced)),
                 changes.could_leak,
             )
+    return _report(traced.batch)
 
 
 def leaks(
     step: Any,
     lengths: Iterable[int] | Literal["dataset"] | None = None,
     config: Any = None,
+    *,
+    world: int | None = None,
     **options: Any,
 ) -> LeakReport:
     """Runs `step(model, sequences)` once, and follows each sequence's gradient back to the tokens.
@@ -159,16 +190,28 @@ def leaks(
     row, and `attending_groups` declares it within each group. `token_map=True` also measures token
     by token. `adds_bos`, `adds_eos`, `ends_with_eos`, `bos_id`, `eos_id`, `seed`, `dtype`,
     `autocast` and `device` are those of `xray`.
+
+    With `world`, a step runs on that many new ranks, under the `timeout`, as in `xray_ddp`. A leak
+    on any rank is a leak.
     """
     __tracebackhide__ = True
     request = _request(options)
+    # Each rank makes its own request from the options, which therefore must hold no iterator.
+    options["attending_groups"] = request.attending_groups
     given = {name: value for name, value in options.items() if name not in _ABOUT_LEAKS}
     given["config"] = config
     if callable(step):
-        return _of_step(step, lengths, request, Options.of(_OPERATION, **given))
+        listed = _core.default_lengths() if lengths is None else lengths
+        new_recorder = partial(_step_recorder, integers(_OPERATION, "lengths", listed), options)
+        return _of_step(step, new_recorder, Options.of(_OPERATION, **given), world)
     if not isinstance(step, transformers.Trainer):
         raise TypeError(
             f"{_OPERATION}: the first argument must be a function of (model, sequences) or a "
             f"transformers Trainer, but is a {type(step).__name__}."
+        )
+    if world is not None:
+        raise TypeError(
+            f"{_OPERATION}: a Trainer cannot be sent to other ranks. Leave out `world`, or build "
+            "the Trainer inside a step."
         )
     return _of_trainer(step, lengths, request, given)

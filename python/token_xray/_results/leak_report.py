@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from token_xray import _core
-from token_xray._results.report import raise_failure
+from token_xray._results.report import require_pass
 
 
 class LeakReport(_core.LeakReport):
@@ -16,10 +16,7 @@ class LeakReport(_core.LeakReport):
     def assert_no_leak(self) -> _core.Verdict:
         """Raises AssertionError unless there is a reading and `max_leak` is exactly 0."""
         __tracebackhide__ = True
-        verdict = self.check_no_leak()
-        if not verdict.passed:
-            raise_failure(verdict.message, lambda: _core.leak_panel(self))
-        return verdict
+        return require_pass(self.check_no_leak(), lambda: _core.leak_panel(self))
 
     @staticmethod
     def from_json(json: str) -> "LeakReport":

@@ -6,16 +6,17 @@ pass arrives at one of those, the extra backward passes run inside it, before it
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from token_xray import _core
 from token_xray._probes.leak_probe import LeakProbe, fill_zeroed_weights
-from token_xray._results.leak_report import LeakReport
+from token_xray._ranks.peers import among_ranks
 from token_xray._support.options import require_known_ids
 from token_xray._support.process_state import undisturbed
 from token_xray._trials.leak_marks import KERNEL_INPUTS, has_detached_cache, marks_of, named_inputs
@@ -38,6 +39,24 @@ class _Call(threading.local):
     def __init__(self) -> None:
         self.inputs: dict[str, Any] = {}
         self.awaits_hidden = self.detached_cache = False
+
+
+class _NoCollectives(TorchDispatchMode):  # type: ignore[misc]
+    """Each rank makes its own number of gated passes, so a collective call in one would hang."""
+
+    def __init__(self, refuse: Callable[[str], None]) -> None:
+        super().__init__()
+        self._refuse = refuse
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if "c10d" in func.namespace:
+            self._refuse(
+                f"the backward pass makes a collective call ({func}) between the model's layers, "
+                "as under FSDP or context parallelism. Wrap the model in DDP for this check."
+            )
+        return func(*args, **(kwargs or {}))
 
 
 def _norms(gradient: torch.Tensor) -> list[float]:
@@ -73,11 +92,12 @@ class LeakTrial:
         self._call = _Call()
         self._lock = threading.RLock()
         self._searching = self._gave_kernel_inputs = False
+        self._refusal: ValueError | None = None
         # The hidden states at which gated passes start, the lookups that each depends on, and
         # whether a reentrant checkpoint lies between. A hook that owned one would never be freed.
         self._sources: list[tuple[torch.Tensor, list[_Lookup], bool]] = []
 
-    def run(self, body: Callable[[], object], blind_spots: list[str]) -> LeakReport:
+    def run(self, body: Callable[[], object], blind_spots: list[str]) -> None:
         """Calls the user's code with gradients on, and follows each of its backward passes."""
         __tracebackhide__ = True
         probe = self._probe
@@ -96,13 +116,18 @@ class LeakTrial:
                 add(probe.backbone.register_forward_pre_hook(self._see_cache, with_kwargs=True))
                 add(probe.backbone.register_forward_hook(self._on_backbone, with_kwargs=True))
             body()
+        # The step may have caught it.
+        if self._refusal is not None:
+            raise self._refusal
         if probe.stateful and self._gave_kernel_inputs:
             self._recorder.note(
                 "The convolutions and recurrences ran on this device's code. A fused kernel on "
                 "another may read seq_idx or cumulative lengths where this code does not."
             )
-        versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-        return LeakReport(self._recorder.finish(versions))
+
+    def _refuse(self, why: str) -> None:
+        self._refusal = ValueError(f"leaks: the check cannot run on ranks, because {why}")
+        raise self._refusal
 
     def _enter(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._call.inputs = named_inputs(model, args, kwargs)
@@ -161,6 +186,11 @@ class LeakTrial:
                 self._recorder.mark(own.forward, marks)
                 self._gave_kernel_inputs |= any(name in inputs for name in KERNEL_INPUTS)
             reentrant = any("CheckpointFunction" in node.name() for node in graph)
+            if reentrant and DistributedDataParallel._get_active_ddp_module() is not None:
+                self._refuse(
+                    "DDP would reduce the gradients of its extra passes through a reentrant "
+                    "checkpoint. Set use_reentrant=False for this check."
+                )
             index, forward = len(self._sources), _core.NOBODY if own is None else own.forward
             self._sources.append((source, reached, reentrant))
             hidden.register_hook(lambda signal: self._search(index, forward, signal))
@@ -181,7 +211,8 @@ class LeakTrial:
 
             self._searching = True
             try:
-                self._recorder.backward(forward, _norms(wide), send)
+                with _NoCollectives(self._refuse) if among_ranks() else nullcontext():
+                    self._recorder.backward(forward, _norms(wide), send)
             finally:
                 self._searching = False
 

@@ -1,11 +1,14 @@
 """One run of a step in which the allocations that the core picks fail."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -73,7 +76,7 @@ class FaultyTrial(Trial):
     def __init__(
         self, operation: str, layout: _core.Layout, options: Options, injector: _core.Injector
     ) -> None:
-        super().__init__(operation, layout, options)
+        super().__init__(operation, layout, replace(options, _amplification=injector.amplification))
         self._allocator = _Allocator(injector)
 
     def run_with_faults(self, step: Callable[[Any, list[list[int]]], object]) -> None:
@@ -85,13 +88,27 @@ class FaultyTrial(Trial):
                 step(self.model, self.batch.sequences)
 
         try:
-            self.run(body)
+            # This hook comes before the trial's own, which so never hears of a step that failed.
+            with register_optimizer_step_pre_hook(self._begin_step):
+                self.run(body)
         except Runaway:
             raise RuntimeError(_core.runaway_error_text()) from None
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         with self._allocator.sparing():
             super().before_update(optimizer)
+        if id(optimizer) in self._before_step and not in_backward():
+            self._allocator.injector.count_step()
+
+    def _begin_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        __tracebackhide__ = True
+        own = threading.get_ident() == self._thread and not in_backward()
+        if own and self._allocator.injector.refuses_step():
+            raise torch.cuda.OutOfMemoryError(_core.injected_error_text(self._head.nbytes))
+
+    def _saw_gradient(self, gradient: torch.Tensor, of_embedding: bool) -> torch.Tensor:
+        with self._allocator.sparing():
+            return super()._saw_gradient(gradient, of_embedding)
 
     def _sample_of(self, tensor: torch.Tensor | None, start: int) -> Any:
         with self._allocator.sparing():

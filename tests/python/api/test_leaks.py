@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from token_xray import LeakReport, leaks
+from token_xray import BlindSpotWarning, LeakReport, leaks
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DataCollatorWithFlattening
 
@@ -27,6 +27,13 @@ def packed_step(model, sequences):
 
 def test_documents_keep_to_themselves():
     leaks(packed_step, [5, 7, 4]).assert_no_leak()
+
+
+def test_a_pass_warns_of_what_the_lengths_hide(recwarn):
+    leaks(packed_step).assert_no_leak()
+    assert not any(warning.category is BlindSpotWarning for warning in recwarn)
+    with pytest.warns(BlindSpotWarning, match="cannot see faults of padding"):
+        leaks(packed_step, [4, 4]).assert_no_leak()
 
 
 def unmarked_step(model, sequences):

@@ -16,7 +16,8 @@ std::string keep_leaks(const LeakReport& report, const std::string& title);
 inline Judged judge_leaks(const LeakReport& report) {
   const Verdict verdict = check_no_leak(report);
   return {verdict.outcome,
-          verdict.message + (verdict.passed() ? "" : keep_leaks(report, current_test_name()))};
+          verdict.message + (verdict.passed() ? "" : keep_leaks(report, current_test_name())),
+          verdict.hidden_by_lengths};
 }
 
 }  // namespace detail

@@ -24,7 +24,7 @@ struct OomOptions {
 
 /// One way to make memory run out.
 struct OomFault {
-  enum class Kind { none, allocation, byte_cap };
+  enum class Kind { none, allocation, byte_cap, optimizer_step };
   Kind kind = Kind::none;
   /// Which allocation fails, from 1, or the bytes that may be live.
   int64_t value = 0;
