@@ -63,7 +63,8 @@ TEST(Sweep, FailsEveryAllocationOfBothDirectionsAndThenCapsTheBytes) {
   ASSERT_SURVIVES_OOM(sweep);
   EXPECT_GT(sweep.recovered, 20);
   EXPECT_EQ(sweep.gave_up, 1);
-  EXPECT_EQ(faults, sweep.recovered + sweep.gave_up);
+  // A retry that ends at micro-batches of 4, of 2 or of 1 also gets a run with a large gradient.
+  EXPECT_EQ(faults, sweep.recovered + sweep.gave_up + 3);
   EXPECT_EQ(runs, faults + 1);
   EXPECT_FALSE(sweep.first_break);
   EXPECT_THAT(sweep.blind_spots, Contains(HasSubstr("optimizer")));

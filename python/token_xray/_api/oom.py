@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -103,6 +104,9 @@ def _in_this_process(job: Job, settings: _core.OomOptions) -> _core.OomReport:
 
 def _on_rank(job: Job, settings: Callable[[], _core.OomOptions]) -> str:
     layout, store = job.layout(), dist.distributed_c10d._get_default_store()
+    # Ranks that wait in collective calls of different kinds need not use up the whole timeout.
+    patience = max(job.options.timeout / 10, _core.DEFAULT_TIMEOUT)
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=patience))
 
     def run(injector: _core.Injector) -> str:
         trial = FaultyTrial(_OPERATION, layout, job.options, injector)
