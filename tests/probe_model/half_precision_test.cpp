@@ -63,14 +63,18 @@ TEST(HalfTypes, NamesACountBeforeTheShift) {
   EXPECT_EQ(xray::check_token_mean(report).outcome, xray::Outcome::fail);
 }
 
-TEST(HalfTypes, ARoundedFactorPassesButNothingBetween) {
+TEST(HalfTypes, AFactorThatEqualsARoundingIsToldFromThatRounding) {
   // 1/253 is 129.518 / 2^15, which bfloat16 rounds up by 0.37%.
   const double rounding = 130 * 253 / 32768.0;
   const xray::Lengths lengths{200, 55};
-  const xray::Verdict rounded =
-      xray::check_token_mean(measure(scaled(rounding), lengths, kBfloat16));
-  EXPECT_TRUE(rounded.passed()) << rounded.message;
-  EXPECT_THAT(rounded.hidden_by_lengths, Contains(HasSubstr("equals the rounding")));
+  const auto in_the_models_type = [](Probe& model, const Sequences& sequences) {
+    const auto share = torch::tensor(1 / targets(sequences), model.head_weight().scalar_type());
+    for (const auto& ids : sequences) (share * model.loss(row(ids), row(ids), {}, 1)).backward();
+  };
+  EXPECT_TOKEN_MEAN(measure(in_the_models_type, lengths, kBfloat16));
+  const xray::Report same_factor = measure(scaled(rounding), lengths, kBfloat16);
+  EXPECT_EQ(cause(same_factor), "too-coarse");
+  EXPECT_EQ(cause(xray::Report::from_json(same_factor.to_json())), "too-coarse");
   for (const double factor : {1.002, 1.005, 1 / rounding}) {
     EXPECT_NE(cause(measure(scaled(factor), lengths, kBfloat16)), "pass") << factor;
   }

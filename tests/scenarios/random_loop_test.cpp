@@ -12,33 +12,9 @@
 namespace random_loop {
 namespace {
 
-/// The largest error that the verdict's blind spots name, where their text holds these words.
-double named(const xray::Verdict& verdict, const std::string& words) {
-  double bound = 0;
-  for (const std::string& spot : verdict.blind_spots) {
-    if (spot.find(words) == std::string::npos) continue;
-    const double size = std::stod(spot.substr(spot.find_first_of("0123456789")));
-    // The text has two digits.
-    bound = std::max(bound, 1.05 * (spot.find('%') == std::string::npos ? size : size / 100));
-  }
-  return bound;
-}
-
-/// The largest error above 0.2% that may pass, because a right loop could give the same gradient.
-double unavoidable(const Loop& loop, const Result& result, const xray::Verdict& verdict) {
-  const bool bfloat16 = loop.type == "bfloat16" || loop.type == "autocast";
-  // Where tokens share an id, one of them has only one entry of the gradient.
-  if (result.reuses_ids && loop.fault == "one-weight-off") return named(verdict, "single weight");
-  // A loss in bfloat16 rounds the fault with the right factor. In float16 that takes the several
-  // roundings of label smoothing.
-  const bool rounds = !loop.upcasts && (bfloat16 || loop.options.label_smoothing > 0);
-  return named(verdict, rounds ? "a factor within" : "equals the rounding of this batch's weights");
-}
-
 struct Tally {
   int right = 0;
   int caught = 0;
-  int unavoidable = 0;
   double worst_right = 0;
   double smallest_caught = INFINITY;
   double largest_passed = 0;
@@ -56,9 +32,7 @@ TEST(RandomLoops, RightOnesPassAndFaultsAreCaught) {
     ASSERT_LT(right.error, 1e-12) << loop;
     const xray::Verdict passed = xray::check_token_mean(right.report);
     EXPECT_TRUE(passed.passed()) << "seed " << seed << ": " << loop << "\n" << passed.message;
-    const bool half_loss = xray::detail::is_half(right.report.reading().precision) && !loop.upcasts;
-    Tally& tally = tallies[loop.type + (half_loss ? ", loss too" : "") +
-                           (right.reuses_ids ? ", reused ids" : ", unique ids")];
+    Tally& tally = tallies[loop.type + (right.reuses_ids ? ", reused ids" : ", unique ids")];
     tally.right += passed.passed();
     tally.worst_right = std::max(tally.worst_right, passed.max_deviation);
 
@@ -77,20 +51,17 @@ TEST(RandomLoops, RightOnesPassAndFaultsAreCaught) {
     tally.largest_passed = std::max(tally.largest_passed, wrong.error);
     // In the fine types, the step's own rounding blurs the edge of the tolerance by a few percent.
     const bool half = xray::detail::is_half(wrong.report.reading().precision);
-    if (wrong.error <= (half ? 0.999 * 2e-3 : 1.05 * verdict.tolerance)) continue;
-    ++tally.unavoidable;
-    EXPECT_LE(wrong.error, unavoidable(faulty, wrong, verdict))
+    EXPECT_LE(wrong.error, half ? 0.999 * 2e-3 : 1.05 * verdict.tolerance)
         << "seed " << seed << ": " << faulty << "\n"
         << verdict.message;
   }
   EXPECT_EQ(caught.size(), kFaults.size() - 1) << "a fault was never caught";
   std::puts(
       "| type | right loops passed | their worst error | faults caught | smallest caught | "
-      "largest passed | passed above the tolerance, and named |");
+      "largest passed |");
   for (const auto& [name, tally] : tallies) {
-    std::printf("| %s | %d | %.1e | %d | %.1e | %.1e | %d |\n", name.c_str(), tally.right,
-                tally.worst_right, tally.caught, tally.smallest_caught, tally.largest_passed,
-                tally.unavoidable);
+    std::printf("| %s | %d | %.1e | %d | %.1e | %.1e |\n", name.c_str(), tally.right,
+                tally.worst_right, tally.caught, tally.smallest_caught, tally.largest_passed);
   }
 }
 

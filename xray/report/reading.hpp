@@ -50,6 +50,8 @@ struct Reading {
   std::vector<std::vector<PreciseWeight>> precise;
   /// Whether the step may have computed its log-softmax, and so its loss, in the half type.
   bool half_softmax = false;
+  /// Whether the weights are those of a second run in float32, so that no rounding explains them.
+  bool from_float32 = false;
   /// A rate or a clipping factor that the step multiplied its gradient by, and that was divided out
   /// again. In a half type, the rounding of that product stays in the weights.
   double undone_factor = 1;

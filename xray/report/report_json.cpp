@@ -57,6 +57,7 @@ Reading reading_from(detail::SavedMembers& saved) {
     }
   }
   if (saved.has("halfSoftmax")) saved.at("halfSoftmax").get_to(reading.half_softmax);
+  if (saved.has("fromFloat32")) saved.at("fromFloat32").get_to(reading.from_float32);
   if (saved.has("undoneFactor")) saved.at("undoneFactor").get_to(reading.undone_factor);
   saved.whole("pooled").get_to(reading.pooled);
   for (const Json& target : saved.at("unintended")) {
@@ -193,6 +194,7 @@ std::string Report::to_json() const {
     }
   }
   if (reading.half_softmax) json["halfSoftmax"] = true;
+  if (reading.from_float32) json["fromFloat32"] = true;
   if (reading.undone_factor != 1) json["undoneFactor"] = reading.undone_factor;
   if (reading.objective) json["objective"] = *reading.objective;
   return detail::dump(json) + "\n";

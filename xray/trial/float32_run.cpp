@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "xray/updates/update_record.hpp"
 #include "xray/verdict/factor_check.hpp"
@@ -15,7 +16,13 @@ bool could_hide_a_fault(const Reading& reading) {
       !is_pure(reading) || !reading.findings.empty() || reading.shape_only) {
     return false;
   }
-  return reading.half_softmax ||
+  // Weights this near to 1/N may be a small factor, or 1/N rounded to the half type.
+  const double total = reading.total_targets();
+  const auto near_the_mean = [&](const std::vector<double>& row) {
+    const double off = std::abs(std::reduce(row.begin(), row.end()) / row.size() * total - 1);
+    return off > kSmallestFactor / 2 && off < 2 * facts(reading.precision).roundoff;
+  };
+  return reading.half_softmax || std::ranges::any_of(reading.weights, near_the_mean) ||
          !std::ranges::equal(reading.precise, reading.targets, {}, std::ranges::ssize);
 }
 
@@ -36,6 +43,7 @@ void take_weights(const Reading& fine, Reading& half) {
   half.weights = fine.weights;
   half.rounding = fine.rounding;
   half.half_softmax = false;
+  half.from_float32 = true;
   half.undone_factor = 1;
   half.precise.assign(fine.targets.size(), {});
   for (size_t i = 0, flat = 0; i < fine.weights.size(); ++i) {

@@ -194,6 +194,8 @@ FactorCheck check_factors(const Reading& reading, const Weights& intended) {
   if (!supervised && (rounded || reading.half_softmax)) return {};
   const auto is_it = [&](const Rounding& rounding) { return explains(reading, tokens, rounding); };
   if (is_it(exact) || std::ranges::any_of(known_roundings(type, reading.half_softmax), is_it)) {
+    // In float32 that is either a fault, or a constant that the step keeps in the half type.
+    if (reading.from_float32) check.result = FactorCheck::undecided;
     for (const Token& token : tokens) {
       const double scale = reading.shape_only ? check.scale : 1;
       const double change = std::abs(token.measured / scale - token.intended) / token.size;
