@@ -8,8 +8,8 @@ namespace xray::detail {
 
 namespace {
 
-AllocatorTap::Hooks counting(const std::shared_ptr<AllocationCounts>& counts,
-                             AllocationCounter::Refuse refuse) {
+AllocatorWrapper::Hooks counting(const std::shared_ptr<AllocationCounts>& counts,
+                                 AllocationCounter::Refuse refuse) {
   const auto before = [counts, refuse = std::move(refuse)](int64_t bytes) {
     // The error gets no stack trace, whose symbols take longer to look up than the step to run.
     if (refuse && refuse(bytes, counts->live))
@@ -27,8 +27,9 @@ AllocatorTap::Hooks counting(const std::shared_ptr<AllocationCounts>& counts,
 }  // namespace
 
 AllocationCounter::AllocationCounter(Refuse refuse)
-    : counts_(std::make_shared<AllocationCounts>()), tap_(counting(counts_, std::move(refuse))) {
-  if (!tap_.works()) {
+    : counts_(std::make_shared<AllocationCounts>()),
+      wrapper_(counting(counts_, std::move(refuse))) {
+  if (!wrapper_.works()) {
     throw std::runtime_error(
         "cannot watch LibTorch's CPU allocator: the program has installed one with a priority "
         "above 0. Install it with priority 0.");

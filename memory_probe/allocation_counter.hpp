@@ -6,7 +6,7 @@
 #include <functional>
 #include <memory>
 
-#include "probe_model/allocator_tap.hpp"
+#include "probe_model/allocator/allocator_wrapper.hpp"
 
 namespace xray::detail {
 
@@ -33,11 +33,11 @@ class AllocationCounter {
   /// Starts the peak from the bytes now live, and the count from zero.
   void restart();
   /// Whether the storage that starts here is among the live bytes.
-  bool counts(const void* data) const { return tap_.awaits(data); }
+  bool counts(const void* data) const { return wrapper_.awaits(data); }
 
  private:
   std::shared_ptr<AllocationCounts> counts_;
-  AllocatorTap tap_;
+  AllocatorWrapper wrapper_;
 };
 
 /// After a backward pass fails, autograd holds its pending gradients until this thread's next one.

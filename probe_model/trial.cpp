@@ -4,8 +4,8 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/torch.h>
 
+#include "probe_model/allocator/large_tensors.hpp"
 #include "probe_model/autocast.hpp"
-#include "probe_model/large_tensors.hpp"
 #include "probe_model/operation_observer.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/recording_optimizer.hpp"
@@ -121,9 +121,9 @@ void Trial::run(const std::function<void()>& body) {
   // This turns gradients on, too.
   const c10::InferenceMode not_inference(false);
   const BackwardTypes types(coarsest_);
-  std::optional<AllocatorTap> tap;
+  std::optional<AllocatorWrapper> wrapper;
   if (batch_.layout.slots.size() * planted_.vocab * sizeof(double) >= kLargeTensor) {
-    tap.emplace(recycle_large_tensors());
+    wrapper.emplace(recycle_large_tensors());
   }
   const torch::Tensor& embedding = parameters_[embedding_];
   const torch::Tensor& head = parameters_[head_];

@@ -5,14 +5,14 @@
 #include <fstream>
 #include <future>
 
-#include "probe_model/large_tensors.hpp"
+#include "probe_model/allocator/large_tensors.hpp"
 #include "tests/probe_model/steps.hpp"
 
 namespace steps {
 namespace {
 
 using xray::measure;
-using xray::detail::AllocatorTap;
+using xray::detail::AllocatorWrapper;
 using xray::detail::kLargeTensor;
 using xray::detail::recycle_large_tensors;
 
@@ -166,7 +166,7 @@ class Recycling : public testing::Test {
 };
 
 TEST_F(Recycling, UsesAFreedBlockAgainButNeverALiveOrMuchLargerOne) {
-  const AllocatorTap tap(recycle_large_tensors());
+  const AllocatorWrapper wrapper(recycle_large_tensors());
   const void* first = block(5).get();
   EXPECT_NE(block(1).get(), first);
   const c10::DataPtr second = block(3);
@@ -176,7 +176,7 @@ TEST_F(Recycling, UsesAFreedBlockAgainButNeverALiveOrMuchLargerOne) {
 }
 
 TEST_F(Recycling, DropsBlocksWhenTheSizesChange) {
-  const AllocatorTap tap(recycle_large_tensors());
+  const AllocatorWrapper wrapper(recycle_large_tensors());
   for (size_t units = 1; units < 8; ++units) {
     block(units);
     EXPECT_EQ(Ledger::held(), units);
@@ -188,7 +188,7 @@ TEST_F(Recycling, DropsBlocksWhenTheSizesChange) {
 TEST_F(Recycling, KeepsNothingAfterItsEnd) {
   c10::DataPtr survivor;
   {
-    const AllocatorTap tap(recycle_large_tensors());
+    const AllocatorWrapper wrapper(recycle_large_tensors());
     survivor = block(2);
     block(3);
     EXPECT_EQ(Ledger::held(), 5);
@@ -213,12 +213,12 @@ TEST(Allocator, RawMemoryThatIsFreedAfterATapIsNotFreedAgain) {
   c10::SetCPUAllocator(&one);
   one.frees = 0;
   for (int freed = 0; freed < 2; ++freed) {
-    std::optional<AllocatorTap> tap(
-        std::in_place, AllocatorTap::Hooks{[](size_t) { return xray::detail::Block(); },
-                                           [](void*, size_t) { return [](auto&) {}; }});
+    std::optional<AllocatorWrapper> wrapper(
+        std::in_place, AllocatorWrapper::Hooks{[](size_t) { return xray::detail::Block(); },
+                                               [](void*, size_t) { return [](auto&) {}; }});
     void* raw = c10::GetCPUAllocator()->raw_allocate(1);
     EXPECT_EQ(one.frees, freed);
-    tap.reset();
+    wrapper.reset();
     c10::GetCPUAllocator()->raw_deallocate(raw);
   }
   c10::SetCPUAllocator(before);

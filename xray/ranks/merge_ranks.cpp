@@ -192,7 +192,7 @@ std::optional<Cause> doubt_about_update(const std::vector<Part>& parts,
   return std::nullopt;
 }
 
-/// The reading to build on: a spoilt one if there is any, or else the first with weights.
+/// The reading to build on: one without weights if there is any, or else the first with weights.
 Reading compared(const std::vector<Part>& parts) {
   std::optional<int> first;
   std::optional<int> least_pure;
@@ -201,9 +201,9 @@ Reading compared(const std::vector<Part>& parts) {
     const Reading& reading = parts[r].reading;
     if (idle(reading)) continue;
     if (reading.no_reading) {
-      Reading spoilt = reading;
-      spoilt.no_reading->text = text("on rank ", r, ", ", reading.no_reading->text);
-      return spoilt;
+      Reading unread = reading;
+      unread.no_reading->text = text("on rank ", r, ", ", reading.no_reading->text);
+      return unread;
     }
     if (!first) first = least_pure = r;
     if (!(reading.residual <= parts[*least_pure].reading.residual)) least_pure = r;

@@ -65,7 +65,7 @@ struct Reading {
   /// How far the gradient is from the declared loss with the measured weights on the intended
   /// targets: the largest difference beyond rounding, relative to its size.
   double residual = 0;
-  /// What makes up the impurity, apart from unintended targets.
+  /// What makes up the residual, apart from unintended targets.
   std::vector<Cause> residual_causes;
   /// The norm of all gradients together.
   double gradient_norm = 0;

@@ -56,7 +56,6 @@ def test_grpo_trainer_implements_its_config():
         ),
         {"loss_type": ["sigmoid", "ipo", "sft"], "loss_weights": [0.8, 0.2, 1.5], "steps": 1},
         {"ld_alpha": 0.5, "beta": 0.5},
-        {"f_divergence_type": "forward_kl"},
         {"f_divergence_type": "js_divergence", "loss_type": "ipo"},
         {"f_divergence_type": "alpha_divergence", "loss_type": "sigmoid_norm"},
         {"precompute_ref_log_probs": True, "max_length": 8, "pad_to_multiple_of": 16},
@@ -67,6 +66,16 @@ def test_grpo_trainer_implements_its_config():
 def test_dpo_trainer_matches_the_closed_form(settings):
     with dpo_trainer(**settings) as trainer:
         report = xray_trainer(trainer)
+    report.assert_weights()
+    assert relative_error(report) < 1e-5
+
+
+def test_dpo_trainer_matches_the_closed_form_of_the_forward_kl():
+    with dpo_trainer(f_divergence_type="forward_kl") as trainer:
+        xray_trainer(trainer).assert_weights()
+        # These weights are exponentials of sums of log-probabilities, which TRL adds in float32.
+        # The sums of short completions stay below 32, where its numbers are 2e-6 apart.
+        report = xray_trainer(trainer, [3, 4, 2, 3, 4, 2, 2, 3])
     report.assert_weights()
     assert relative_error(report) < 1e-5
 

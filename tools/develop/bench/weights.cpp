@@ -1,7 +1,7 @@
 // Reading weights: the accuracy, and the cost beside other ways to do the same work.
 #include <torch/torch.h>
 
-#include "probe_model/large_tensors.hpp"
+#include "probe_model/allocator/large_tensors.hpp"
 #include "probe_model/probe_state.hpp"
 #include "probe_model/trial.hpp"
 #include "scenarios/collate.hpp"
@@ -136,7 +136,7 @@ void against_the_loss(int64_t tokens, int turns) {
   const auto loss = loss_alone(lengths);
   // A measurement recycles large tensors, which avoids page faults. This gives the loss that too.
   const auto recycling = [&] {
-    const detail::AllocatorTap tap(detail::recycle_large_tensors());
+    const detail::AllocatorWrapper wrapper(detail::recycle_large_tensors());
     loss();
   };
   double alone = seconds(loss, 1);

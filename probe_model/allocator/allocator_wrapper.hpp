@@ -17,10 +17,10 @@ struct Block {
 
 /// Calls its hooks for this thread's allocations while it lives. Instances nest, and other threads
 /// are left alone. LibTorch has its own allocator back when the last instance ends.
-class AllocatorTap {
+class AllocatorWrapper {
  public:
-  /// Called when a block is freed, on any thread and perhaps after the AllocatorTap has ended. It
-  /// may take the memory, unless another hook already has.
+  /// Called when a block is freed, on any thread and perhaps after the AllocatorWrapper has ended.
+  /// It may take the memory, unless another hook already has.
   using OnFree = std::function<void(Block&)>;
 
   struct Hooks {
@@ -30,10 +30,10 @@ class AllocatorTap {
     std::function<OnFree(void* data, size_t bytes)> after;
   };
 
-  explicit AllocatorTap(Hooks hooks);
-  ~AllocatorTap();
-  AllocatorTap(const AllocatorTap&) = delete;
-  AllocatorTap& operator=(const AllocatorTap&) = delete;
+  explicit AllocatorWrapper(Hooks hooks);
+  ~AllocatorWrapper();
+  AllocatorWrapper(const AllocatorWrapper&) = delete;
+  AllocatorWrapper& operator=(const AllocatorWrapper&) = delete;
 
   /// False if the program has installed a CPU allocator of a priority above 0.
   bool works() const { return works_; }
@@ -46,7 +46,7 @@ class AllocatorTap {
   Hooks hooks_;
   /// Identifies this instance. Its address could be that of an earlier one.
   uint64_t id_;
-  const AllocatorTap* outer_;
+  const AllocatorWrapper* outer_;
   bool works_;
 };
 

@@ -1,4 +1,4 @@
-#include "probe_model/large_tensors.hpp"
+#include "probe_model/allocator/large_tensors.hpp"
 
 #include <sys/mman.h>
 
@@ -43,13 +43,13 @@ class Pool {
 
 }  // namespace
 
-AllocatorTap::Hooks recycle_large_tensors() {
+AllocatorWrapper::Hooks recycle_large_tensors() {
   const auto pool = std::make_shared<Pool>();
   const auto before = [pool](size_t bytes) {
     return bytes < kLargeTensor ? Block() : pool->take(bytes);
   };
   const auto after = [weak = std::weak_ptr(pool)](void* data,
-                                                  size_t bytes) -> AllocatorTap::OnFree {
+                                                  size_t bytes) -> AllocatorWrapper::OnFree {
     if (bytes < kLargeTensor) return {};
     ask_for_huge_pages(data, bytes);
     return [weak](Block& block) {

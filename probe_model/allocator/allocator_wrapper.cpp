@@ -1,4 +1,4 @@
-#include "probe_model/allocator_tap.hpp"
+#include "probe_model/allocator/allocator_wrapper.hpp"
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/SmallVector.h>
@@ -12,7 +12,7 @@
 namespace xray::detail {
 namespace {
 
-thread_local const AllocatorTap* innermost = nullptr;
+thread_local const AllocatorWrapper* innermost = nullptr;
 thread_local bool reached = false;
 std::atomic<uint64_t> taps_made = 0;
 
@@ -51,15 +51,17 @@ class HookedAllocator final : public c10::Allocator {
     reached = true;
     if (innermost == nullptr || bytes == 0) return inner_.load()->allocate(bytes);
     Allocation allocation;
-    for (const AllocatorTap* tap = innermost; tap != nullptr; tap = tap->outer_) {
-      if (Block offer = tap->hooks_.before(bytes); offer.memory)
+    for (const AllocatorWrapper* wrapper = innermost; wrapper != nullptr;
+         wrapper = wrapper->outer_) {
+      if (Block offer = wrapper->hooks_.before(bytes); offer.memory)
         allocation.block = std::move(offer);
     }
     if (!allocation.block.memory) allocation.block = {inner_.load()->allocate(bytes), bytes};
     void* data = allocation.block.memory.get();
-    for (const AllocatorTap* tap = innermost; tap != nullptr; tap = tap->outer_) {
-      if (auto on_free = tap->hooks_.after(data, bytes))
-        allocation.on_free.emplace_back(tap->id_, std::move(on_free));
+    for (const AllocatorWrapper* wrapper = innermost; wrapper != nullptr;
+         wrapper = wrapper->outer_) {
+      if (auto on_free = wrapper->hooks_.after(data, bytes))
+        allocation.on_free.emplace_back(wrapper->id_, std::move(on_free));
     }
     if (allocation.on_free.empty()) return std::move(allocation.block.memory);
     const std::lock_guard lock(allocations_mutex_);
@@ -76,28 +78,28 @@ class HookedAllocator final : public c10::Allocator {
     inner_.load()->copy_data(to, from, bytes);
   }
 
-  bool awaits(uint64_t tap, const void* data) {
+  bool awaits(uint64_t wrapper, const void* data) {
     const std::lock_guard lock(allocations_mutex_);
     const auto found = allocations_.find(data);
     return found != allocations_.end() &&
            std::ranges::any_of(found->second.on_free,
-                               [&](const auto& one) { return one.first == tap; });
+                               [&](const auto& one) { return one.first == wrapper; });
   }
 
  private:
   struct Allocation {
     Block block;
-    /// With the id of the AllocatorTap that asked for it.
-    c10::SmallVector<std::pair<uint64_t, AllocatorTap::OnFree>, 2> on_free;
+    /// With the id of the AllocatorWrapper that asked for it.
+    c10::SmallVector<std::pair<uint64_t, AllocatorWrapper::OnFree>, 2> on_free;
   };
 
   /// An allocator that a step installed may forward to this one. Wrapping that one as well
   /// would recurse without end.
   static bool leads_here(c10::Allocator& allocator) {
-    const AllocatorTap* taps = std::exchange(innermost, nullptr);
+    const AllocatorWrapper* wrappers = std::exchange(innermost, nullptr);
     reached = false;
     allocator.allocate(1);
-    innermost = taps;
+    innermost = wrappers;
     return reached;
   }
 
@@ -109,7 +111,7 @@ class HookedAllocator final : public c10::Allocator {
     // Raw memory is freed through whichever allocator is installed, so it may not be in the map.
     if (node.empty()) return self.inner_.load()->raw_deallocate(data);
     Allocation& allocation = node.mapped();
-    for (const auto& [tap, on_free] : allocation.on_free) on_free(allocation.block);
+    for (const auto& [wrapper, on_free] : allocation.on_free) on_free(allocation.block);
   }
 
   std::mutex install_mutex_;
@@ -122,7 +124,7 @@ class HookedAllocator final : public c10::Allocator {
   std::unordered_map<const void*, Allocation> allocations_;
 };
 
-AllocatorTap::AllocatorTap(Hooks hooks)
+AllocatorWrapper::AllocatorWrapper(Hooks hooks)
     : hooks_(std::move(hooks)),
       id_(taps_made++),
       outer_(innermost),
@@ -130,12 +132,12 @@ AllocatorTap::AllocatorTap(Hooks hooks)
   innermost = this;
 }
 
-AllocatorTap::~AllocatorTap() {
+AllocatorWrapper::~AllocatorWrapper() {
   innermost = outer_;
   HookedAllocator::instance().uninstall();
 }
 
-bool AllocatorTap::awaits(const void* data) const {
+bool AllocatorWrapper::awaits(const void* data) const {
   return HookedAllocator::instance().awaits(id_, data);
 }
 
