@@ -373,7 +373,7 @@ def test_ranks_without_a_launcher_name_the_one_that_failed(on_ranks):
 
 def test_what_cannot_be_read_on_ranks_is_refused(on_ranks):
     assert "(FSDP1) flattens the probe's parameters" in on_ranks[0]["fsdp1"]
-    assert "a Python sweep covers one process" in on_ranks[0]["sweep"]
+    assert "a sweep cannot join the ranks of this process group" in on_ranks[0]["sweep"]
 
 
 @pytest.mark.parametrize(

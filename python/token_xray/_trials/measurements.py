@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Step = Callable[[Any, list[list[int]]], object]
 Result = TypeVar("Result", _core.Update, _core.Epoch)
 AnyJob = TypeVar("AnyJob", bound="Job")
+Output = TypeVar("Output")
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def _amplified(job: AnyJob, amplification: Amplification) -> AnyJob:
     return replace(job, options=replace(job.options, _amplification=amplification))
 
 
-def _in_float32(job: AnyJob, run: Callable[[AnyJob], Any]) -> Callable[[], Any] | None:
+def _in_float32(job: AnyJob, run: Callable[[AnyJob], Output]) -> Callable[[], Output] | None:
     """A call of `run` on the probe in float32, if the job is in a half type and allows that."""
     is_half = (job.options.autocast or job.options.stored).itemsize == 2
     if not (is_half and job.may_use_float32):
