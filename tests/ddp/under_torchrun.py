@@ -13,5 +13,6 @@ def step(model, sequences):
 dist.init_process_group("gloo")
 report = xray(step, [4, 11])
 report.assert_token_mean()
-print(report.notes[-1], flush=True)
+# One write, so that the two hosts cannot mix their lines.
+print(report.notes[-1] + "\n", end="", flush=True)
 dist.destroy_process_group()
