@@ -127,8 +127,8 @@ TEST(Launch, OnePlaceMayLaunchAgainWithAnotherIdentity) {
   const auto twice = [](const std::string&) {
     std::string so_far;
     for (const char* identity : {"first", "second"}) {
-      so_far = run_on_ranks({"run", {.world = 1}, identity},
-                            [&](Rank&) { return so_far + identity; })[0];
+      const auto extended = [&](Rank&) { return so_far + identity; };
+      so_far = run_on_ranks({"run", {.world = 1}, identity}, extended)[0];
     }
     return so_far;
   };

@@ -119,7 +119,7 @@ class SavedMembers {
     } else if (!is_whole(part, low, high)) {
       expect(false, text("hold whole numbers from ", low, " to ", high));
     }
-    return part;
+    return part;  // NOLINT(bugprone-return-const-ref-from-parameter): it is part of the document.
   }
 
   /// Refuses the member last asked for, unless it follows the rule.

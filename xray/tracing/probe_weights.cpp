@@ -95,12 +95,14 @@ ProbeWeights make_probe_weights(const Batch& batch, const ProbeSettings& setting
   const bool lossy = !batch.unique_ids && (is_half(settings.stored) || float16);
   const double top = at_most(std::min(std::exp(-4.5), (lossy ? std::exp(-5) : 0.6) / batch.vocab));
   std::vector<double> band, others;
-  for (double log_p = -4.5; log_p > -16; log_p = next_lower(log_p)) {
+  double log_p = -4.5;
+  while (log_p > -16) {
     if (log_p <= top && log_p > top - 2) {
       band.push_back(log_p);
     } else if (log_p <= -5) {
       others.push_back(log_p);
     }
+    log_p = next_lower(log_p);
   }
   const Precision half = float16 && !bfloat16 ? Precision::float16 : Precision::bfloat16;
   random.seed(settings.logit_seed);

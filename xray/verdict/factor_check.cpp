@@ -63,9 +63,9 @@ double as_applied(Precision type, double factor) {
   double shares = 0;
   int exponent = 0;
   const double fraction = std::frexp(factor, &exponent);
-  for (double mantissa = kMantissas; mantissa < 2 * kMantissas; ++mantissa) {
+  for (int mantissa = kMantissas; mantissa < 2 * kMantissas; ++mantissa) {
     sum += round_to(type, mantissa * fraction) / mantissa / mantissa;
-    shares += 1 / mantissa;
+    shares += 1.0 / mantissa;
   }
   return std::ldexp(sum / shares, exponent);
 }

@@ -25,6 +25,12 @@ def step(model: Any, sequences: list[list[int]]) -> None:
         model(**collate(sequences[i : i + 2]), num_items_in_batch=targets).loss.backward()
 
 
+def clipping_step(model: Any, sequences: list[list[int]]) -> None:
+    step(model, sequences)
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    torch.optim.AdamW(model.parameters()).step()
+
+
 def one_id_per_token(lengths: list[int]) -> torch.Tensor:
     """The weights by the plain method: a random LLaMA with a row of its own for every token.
 
@@ -68,7 +74,9 @@ _NotMoved = type("NotMoved", (transformers.TrainingArguments,), {"place_model_on
 def main() -> None:
     xray(step)
     default = seconds(lambda: xray(step).assert_token_mean(), 9)
-    show("default batch", 1000 * default, "ms", "under 50")
+    show("default batch", 1000 * default, "ms", "under 40")
+    clipped = seconds(lambda: xray(clipping_step).assert_token_mean(), 9)
+    show("the same with clipping and AdamW", 1000 * clipped, "ms", "under 40")
 
     lengths = [400, 1600, 700, 1300] * 25
     long = seconds(lambda: xray(step, lengths).assert_token_mean(), 1)

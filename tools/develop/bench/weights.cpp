@@ -85,7 +85,17 @@ void accuracy() {
     print(text("worst error on random weights, ", tokens, " tokens"),
           (torch::cat(read) - torch::cat(planted)).abs().max().item<double>(), "", "1e-9");
   }
-  print("the default batch", 1e3 * seconds([] { check(default_lengths()); }, 21), "ms", "20");
+  print("the default batch", 1e3 * seconds([] { check(default_lengths()); }, 21), "ms", "5");
+  const auto clips = [](Probe& model, const Sequences& all) {
+    torch::optim::AdamW optimizer(model.parameters());
+    token_mean(model, all);
+    torch::nn::utils::clip_grad_norm_(model.parameters(), 1.0);
+    optimizer.step();
+  };
+  const auto check_clipping = [&] {
+    require(check_token_mean(measure(clips)).passed(), "the step that clips failed.");
+  };
+  print("the same with clipping and AdamW", 1e3 * seconds(check_clipping, 21), "ms", "5");
 }
 
 /// Each token has an id of its own. A second pass gives the gradients under weights of 1, and each
