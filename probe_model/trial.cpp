@@ -243,12 +243,19 @@ bool Trial::on_operation(std::string_view name, c10::ArrayRef<const c10::IValue>
   };
   const bool reads = std::ranges::any_of(arguments, has_gradient);
   const std::lock_guard lock(mutex_);
-  if (reads) report_sample(&TrialRecorder::gradient_seen);
+  // The gradient changes by an operation in place, or by getting another tensor.
+  const bool in_place = reads && name.ends_with('_');
+  const std::pair<const void*, const void*> tensors{
+      parameters_[embedding_].grad().unsafeGetTensorImpl(),
+      parameters_[head_].grad().unsafeGetTensorImpl()};
+  if (reads && (std::exchange(gradients_seen_, tensors) != tensors || in_place)) {
+    report_sample(&TrialRecorder::gradient_seen);
+  }
   // These are how zero_grad clears a gradient.
   if (reads && !name.ends_with("detach_") && name != "aten::zero_" && name != "aten::fill_") {
     recorder_.gradient_read(false);
   }
-  return on_write(name, arguments) || reads;
+  return on_write(name, arguments) || in_place;
 }
 
 bool Trial::on_write(std::string_view name, c10::ArrayRef<const c10::IValue> arguments) {

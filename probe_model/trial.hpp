@@ -45,7 +45,7 @@ class Trial {
   void report_sample(void (TrialRecorder::*event)(const Matrices&));
   void on_forward(const torch::Tensor& input_ids);
   torch::Tensor on_gradient(const torch::Tensor& gradient, bool of_embedding);
-  /// Returns whether the operation has the gradient or writes a parameter.
+  /// Returns whether the operation writes the gradient or a parameter.
   bool on_operation(std::string_view name, c10::ArrayRef<const c10::IValue> arguments);
   /// Recognises the step of an optimizer that the user's code has made, by how it writes.
   bool on_write(std::string_view name, c10::ArrayRef<const c10::IValue> arguments);
@@ -73,6 +73,9 @@ class Trial {
   std::vector<bool> written_;
   bool stepped_ = false;
   bool hooked_ = false;
+  /// Which tensors the gradients of the embedding and the head were, when an operation last had
+  /// one.
+  std::pair<const void*, const void*> gradients_seen_;
   size_t embedding_ = 0;
   size_t head_ = 0;
   /// The id of the last backward pass that reached the probe.
