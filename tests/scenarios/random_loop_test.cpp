@@ -20,6 +20,15 @@ struct Tally {
   double largest_passed = 0;
 };
 
+TEST(RandomLoops, SmoothingThatUnderflowsInFloat16IsNoFault) {
+  std::mt19937_64 random(5029);
+  const Loop loop = right_loop(random);
+  ASSERT_EQ(loop.type, "autocast16");
+  ASSERT_GT(loop.options.label_smoothing, 0);
+  const xray::Verdict verdict = xray::check_token_mean(run(loop).report);
+  EXPECT_TRUE(verdict.passed()) << verdict.message;
+}
+
 TEST(RandomLoops, RightOnesPassAndFaultsAreCaught) {
   const char* asked = std::getenv("TOKEN_XRAY_PAIRS");
   const int pairs = asked == nullptr ? 250 : std::stoi(asked);

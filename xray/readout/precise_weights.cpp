@@ -227,7 +227,9 @@ std::optional<double> apparent_smoothing(const GradientRows& gradient, double sc
   }
   TokenLoss smoothed = gradient.loss;
   smoothed.label_smoothing += product / square;
-  if (!(std::abs(product / square) > kSmallestFactor / 2 &&
+  // In float16 the smoothing term can underflow, and then rounds alike in every entry, twice.
+  const double by_underflow = 2 * gradient.underflow * gradient.vocab / gradient.unit;
+  if (!(std::abs(product / square) > kSmallestFactor / 2 + by_underflow &&
         std::abs(smoothed.label_smoothing) < 1)) {
     return std::nullopt;
   }
